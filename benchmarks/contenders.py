@@ -2,12 +2,13 @@
 
 import io
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, loss_of
 
 OPTIMIZERS = {"Adam": {"lr": 1e-4}, "SGD": {"lr": 1e-3, "momentum": 0.9}}
 
@@ -23,7 +24,11 @@ class Work(NamedTuple):
 
     def data(self):
         model, rng = MODELS[self.model], np.random.default_rng(0)
-        x = rng.standard_normal((self.batch, *model.shape), np.float32)
+        shape = self.batch, *model.shape
+        if model.vocabulary:  # By Zipf's law, as in a text: a few tokens are most of it.
+            x = (model.vocabulary ** rng.random(shape)).astype(np.int64)
+        else:
+            x = rng.standard_normal(shape, np.float32)
         return x, rng.integers(model.classes, size=(self.batch, *model.label_shape))
 
 
@@ -36,7 +41,7 @@ def save_weights(work, folder):
     for layer in module.modules():
         layer.momentum = 1.0
     with torch.no_grad():
-        module(torch.randn(4, *MODELS[work.model].shape))
+        module(torch.from_numpy(work._replace(batch=4).data()[0]))
     path = Path(folder, "weights.npz")
     np.savez(path, **module.state_dict())
     return path
@@ -49,9 +54,9 @@ def record(work, weights=None):
     model, tape = MODELS[work.model], tg.Tape()
     module = tape.add(model.build(tg)).train(work.optimizer is not None)
     with tape.record("step"):
-        result = module(tape.input("x", ("batch", *model.shape)))
+        result = module(tape.input("x", ("batch", *model.shape), "int64" if model.vocabulary else "float32"))
         if work.optimizer:
-            result = tg.cross_entropy(result, tape.input("y", ("batch", *model.label_shape), "int64"))
+            result = loss_of(tg.cross_entropy, result, tape.input("y", ("batch", *model.label_shape), "int64"))
             result.backward()
             getattr(tg.optim, work.optimizer)(tape.parameters(), **OPTIMIZERS[work.optimizer]).step()
         tape.output("result", result)
@@ -64,41 +69,60 @@ def feed(work):
     return dict(zip("xy" if work.optimizer else "x", work.data(), strict=False))
 
 
-def tapegraph_step(work, weights, threads):
+def tapegraph_step(work, weights, threads, **settings):
     import tapegraph as tg
 
-    session, inputs = tg.Session(record(work, weights), "cpu", threads), feed(work)
+    session, inputs = tg.Session(record(work, weights), "cpu", threads, **settings), feed(work)
     return lambda: session.run("step", inputs)["result"]
 
 
-def _pytorch_module(work, weights):
+def pytorch_state(weights):
+    import torch
+
+    return {name: torch.from_numpy(value) for name, value in np.load(weights).items()}
+
+
+def pytorch_module(work, weights):
     import torch
 
     module = MODELS[work.model].build(torch).train(work.optimizer is not None)
-    module.load_state_dict({name: torch.from_numpy(value) for name, value in np.load(weights).items()})
+    module.load_state_dict(pytorch_state(weights))
     return module
 
 
-def pytorch_step(work, weights, threads, channels_last=False, compiled=False):
+def pytorch_training(work, module, x, y, **settings):
+    """The optimizer, and a function that makes one step and leaves the loss on the device."""
     import torch
 
+    settings |= OPTIMIZERS[work.optimizer]
+    optimizer = getattr(torch.optim, work.optimizer)(module.parameters(), fused=True, **settings)
+
+    def train():
+        optimizer.zero_grad()
+        loss = loss_of(torch.nn.functional.cross_entropy, module(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return optimizer, train
+
+
+def pytorch_step(work, weights, threads, channels_last=False, compiled=False, checkpointed=False):
+    import torch
+    import torch.utils.checkpoint
+
     torch.set_num_threads(threads)
-    module, (x, y) = _pytorch_module(work, weights), map(torch.from_numpy, work.data())
+    module, (x, y) = pytorch_module(work, weights), map(torch.from_numpy, work.data())
     if channels_last:
-        module, x = module.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
+        layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+        module, x = module.to(memory_format=layout), x.contiguous(memory_format=layout)
+    for block in (each for each in module if hasattr(each, "body")) if checkpointed else ():
+        block.forward = partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)
     forward = torch.compile(module) if compiled else module
     if work.optimizer is None:
         return torch.inference_mode()(lambda: forward(x).numpy())
-    optimizer = getattr(torch.optim, work.optimizer)(module.parameters(), fused=True, **OPTIMIZERS[work.optimizer])
-
-    def step():
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(forward(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    return step
+    _, train = pytorch_training(work, forward, x, y)
+    return lambda: train().item()
 
 
 def _onnx_session(model, threads):
@@ -115,7 +139,7 @@ def onnx_runtime_step(work, weights, threads):
     exported, inputs = io.BytesIO(), feed(work)
     with warnings.catch_warnings(action="ignore"):
         example = (torch.from_numpy(inputs["x"]),)
-        torch.onnx.export(_pytorch_module(work, weights), example, exported, input_names=["x"], dynamo=False)
+        torch.onnx.export(pytorch_module(work, weights), example, exported, input_names=["x"], dynamo=False)
     session = _onnx_session(exported.getvalue(), threads)
     return lambda: session.run(None, inputs)[0]
 

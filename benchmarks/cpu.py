@@ -16,6 +16,7 @@ WORKS = [
     Work("MNIST CNN", 64, "Adam"),
     Work("ResNet-18", 16, "SGD"),
     Work("U-Net", 4, "Adam"),
+    Work("3-D U-Net", 2, "Adam"),
     Work("Mixed CNN", 16, "Adam"),
     Work("ResNet-18", 1),
     Work("ResNet-18", 16),
@@ -33,7 +34,7 @@ def field(work, folder, threads):
         }
     settings = work, contenders.save_weights(work, folder), threads
     steps = {"tapegraph": contenders.tapegraph_step, "PyTorch": contenders.pytorch_step}
-    if len(MODELS[work.model].shape) == 3:
+    if len(MODELS[work.model].shape) >= 3:
         steps["PyTorch, channels-last"] = partial(contenders.pytorch_step, channels_last=True)
     if work.optimizer is None:
         steps["ONNX Runtime"] = contenders.onnx_runtime_step
@@ -56,18 +57,26 @@ def main():
     parser.add_argument("words", nargs="*", help="run only the rows that hold one of these")
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()
-    peak = peak_flops(options.threads)
-    print(f"{options.threads} threads, with an FMA peak of {peak / 1e9:.0f} GFLOP/s\n")
-    print("| Work | Ours, ms | Fastest peer | Peer, ms | Ratio | Share of peak |")
-    print("| --- | ---: | --- | ---: | ---: | ---: |")
+    rows, peak = [], 0
     for work in WORKS:
         if options.words and not any(word in str(work) for word in options.words):
             continue
+        # A virtual machine's two cores may for a while be one real core, so the peak is the best of many moments.
+        peak = max(peak, peak_flops(options.threads))
         with tempfile.TemporaryDirectory() as folder, track() as race:
             seconds = race(field(work, folder, options.threads))
         ours, peer = seconds.pop("tapegraph"), min(seconds, key=seconds.get)
-        times = f"{ours * 1e3:.3g} | {peer} | {seconds[peer] * 1e3:.4g}"
-        print(f"| {work} | {times} | {seconds[peer] / ours:.2f} | {flops(work) / ours / peak:.0%} |", flush=True)
+        rows.append(
+            (
+                f"{work} | {ours * 1e3:.3g} | {peer} | {seconds[peer] * 1e3:.4g} | {seconds[peer] / ours:.2f}",
+                flops(work) / ours,
+            )
+        )
+    print(f"{options.threads} threads, with an FMA peak of {peak / 1e9:.0f} GFLOP/s\n")
+    print("| Work | Ours, ms | Fastest peer | Peer, ms | Ratio | Share of peak |")
+    print("| --- | ---: | --- | ---: | ---: | ---: |")
+    for cells, rate in rows:
+        print(f"| {cells} | {rate / peak:.0%} |")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def pytorch_step(ranks, weights, channels_last):
         store = weights.with_name("store").as_uri()
         torch.distributed.init_process_group("gloo", store, rank=ranks.rank, world_size=ranks.size)
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    module = contenders._pytorch_module(WORK, weights).to(memory_format=layout)
+    module = contenders.pytorch_module(WORK, weights).to(memory_format=layout)
     parallel = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)
     x, y = map(torch.from_numpy, own_slice(ranks).values())
     x = x.contiguous(memory_format=layout)

@@ -17,7 +17,7 @@ from benchmarks.race import require_equal
 START, MEMORY = Work("MNIST CNN", 64, "Adam"), Work("ResNet-18", 16, "SGD")
 OURS = """
 import tapegraph as tg
-session, inputs = tg.Session(tg.load({tape!r}), "cpu", {threads}), contenders.feed(work)
+session, inputs = tg.Session(tg.load({tape!r}), "cpu", {threads}, {options}), contenders.feed(work)
 step = lambda: session.run("step", inputs)["result"]
 """
 THEIRS = "step = contenders.pytorch_step(work, {weights!r}, {threads}, {options})"

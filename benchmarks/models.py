@@ -1,5 +1,6 @@
 """Networks written once, for ``torch`` or for ``tapegraph``: each function takes the library."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -107,6 +108,25 @@ def unet(library):
     return nn.Sequential(*level(3, 32), nn.Conv2d(32, 4, 1))
 
 
+def unet_3d(library):
+    """Three levels around a bottom, as for scans, with three classes a voxel."""
+    nn = library.nn
+
+    def normed(channels, filters):
+        return nn.Conv3d(channels, filters, 3, padding=1, bias=False), nn.BatchNorm3d(filters), nn.ReLU(True)
+
+    def twice(channels, filters):
+        return *normed(channels, filters), *normed(filters, filters)
+
+    def level(channels, filters):
+        below = twice(filters, 2 * filters) if filters == 64 else level(filters, 2 * filters)
+        around = nn.MaxPool3d(2), *below, nn.ConvTranspose3d(2 * filters, filters, 2, 2)
+        joined = _two_paths(library, around, (), lambda *both: library.cat(both, 1))
+        return *twice(channels, filters), joined, *twice(2 * filters, filters)
+
+    return nn.Sequential(*level(1, 16), nn.Conv3d(16, 3, 1))
+
+
 def mixed(library):
     """Nothing that a library would have tuned for: odd channel counts, and every kind of convolution."""
     nn = library.nn
@@ -120,14 +140,91 @@ def mixed(library):
     )
 
 
+def _transformer_blocks(library, tokens, width, heads, depth, is_causal):
+    nn = library.nn
+    # Called directly, as PyTorch's encoder layer demands a mask beside ``is_causal``.
+    attend = getattr(nn, "functional", library).scaled_dot_product_attention
+
+    class Attention(nn.Module):
+        def forward(self, x):
+            parts = library.chunk(x, 3, -1)
+            q, k, v = (part.reshape(-1, tokens, heads, width // heads).transpose(1, 2) for part in parts)
+            return attend(q, k, v, is_causal=is_causal).transpose(1, 2).flatten(2)
+
+    def residual(widening, middle, narrowing):
+        return _two_paths(library, (nn.LayerNorm(width), widening, middle, narrowing), (), operator.add)
+
+    for _ in range(depth):
+        yield residual(nn.Linear(width, 3 * width), Attention(), nn.Linear(width, width))
+        yield residual(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+
+def transformer(library, vocabulary, context=64, width=96, heads=4, depth=2):
+    """Predicts each next token, at the sizes of examples/char_transformer.py."""
+    nn = library.nn
+
+    class Tokens(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
+
+        def forward(self, x):
+            return self.tokens(x) + self.positions.weight
+
+    blocks = _transformer_blocks(library, context, width, heads, depth, is_causal=True)
+    return nn.Sequential(Tokens(), *blocks, nn.LayerNorm(width), nn.Linear(width, vocabulary))
+
+
+def vit_tiny(library, width=192, tokens=197):
+    nn = library.nn
+
+    class Patches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.patches, self.positions = nn.Conv2d(3, width, 16, 16), nn.Embedding(tokens, width)
+
+        def forward(self, x):
+            patches = self.patches(x).flatten(2).transpose(1, 2)
+            return library.cat([library.zeros_like(patches[:, :1]), patches], 1) + self.positions.weight
+
+    class ClassToken(nn.Module):
+        def forward(self, x):
+            return x[:, 0]
+
+    blocks = _transformer_blocks(library, tokens, width, heads=3, depth=12, is_causal=False)
+    return nn.Sequential(Patches(), *blocks, nn.LayerNorm(width), ClassToken(), nn.Linear(width, 1000))
+
+
+def bag_of_words(library, vocabulary, width=128):
+    """Classifies a text by the mean of its tokens' vectors. Nearly all of its work is on the embedding."""
+    nn = library.nn
+
+    class Mean(nn.Module):
+        def forward(self, x):
+            return x.mean(1)
+
+    return nn.Sequential(nn.Embedding(vocabulary, width), Mean(), nn.Linear(width, 20))
+
+
+def loss_of(cross_entropy, logits, labels):
+    """A sequence's logits have their classes last."""
+    if logits.ndim == 3:
+        logits, labels = logits.flatten(0, 1), labels.flatten()
+    return cross_entropy(logits, labels)
+
+
 class Model(NamedTuple):
     build: Callable
     # Of one sample, and of its labels.
     shape: tuple[int, ...]
     classes: int
     label_shape: tuple[int, ...] = ()
+    # How many kinds of token it takes, or None if it takes floats.
+    vocabulary: int | None = None
 
 
+# GPT-2 has so many words.
+_CHARACTERS, _WORDS = 100, 50_257
 MODELS = {
     "MLP": Model(mlp, (64,), 10),
     "LeNet-5": Model(lenet5, (1, 28, 28), 10),
@@ -135,6 +232,10 @@ MODELS = {
     "ResNet-18": Model(resnet18, (3, 224, 224), 1000),
     "ResNet-50": Model(resnet50, (3, 224, 224), 1000),
     "MobileNetV2": Model(mobilenet_v2, (3, 224, 224), 1000),
+    "ViT-tiny": Model(vit_tiny, (3, 224, 224), 1000),
     "U-Net": Model(unet, (3, 128, 128), 4, (128, 128)),
+    "3-D U-Net": Model(unet_3d, (1, 48, 48, 48), 3, (48, 48, 48)),
     "Mixed CNN": Model(mixed, (3, 60, 60), 17),
+    "Transformer": Model(partial(transformer, vocabulary=_CHARACTERS), (64,), _CHARACTERS, (64,), _CHARACTERS),
+    "Embedding": Model(partial(bag_of_words, vocabulary=_WORDS), (128,), 20, (), _WORDS),
 }

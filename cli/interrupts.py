@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop at the next safe point."""
+"""Turns Ctrl-C, SIGTERM and a hangup into a request to stop at the next safe point."""
 
 import signal
 import threading
@@ -17,10 +17,16 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
         received.append(number)
 
     # Python delivers signals to the main thread only.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = _stopping_signals() if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.signal(number, request_stop) for number in numbers}
     try:
         yield lambda: bool(received)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _stopping_signals() -> list[int]:
+    """Only POSIX has SIGHUP, which nohup ignores, and only Windows has SIGBREAK."""
+    optional = [getattr(signal, name) for name in ("SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+    return [signal.SIGINT, signal.SIGTERM, *(each for each in optional if signal.getsignal(each) != signal.SIG_IGN)]

@@ -3,13 +3,19 @@
 import errno
 import importlib
 import pkgutil
+import warnings
 from typing import Any
 
 import click
 
 from tapegraph.cli import commands
-from tapegraph.cli.output import printable_lines
+from tapegraph.cli.output import encode_any_name, note, printable_lines
 from tapegraph.opcodes.errors import TapeError
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """Without the line of our source, which tells a user of the command nothing."""
+    note(f"warning: {message}")
 
 
 class _Commands(click.Group):
@@ -26,7 +32,9 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
         except MemoryError as error:
             raise click.ClickException(f"out of memory: {error}".removesuffix(": ")) from None
         except (TapeError, OSError) as error:
@@ -44,3 +52,4 @@ class _Commands(click.Group):
 @click.version_option(package_name="tapegraph")
 def main() -> None:
     """Run, train and examine tapes: neural networks recorded as files."""
+    encode_any_name()

@@ -9,10 +9,8 @@ MODEL is a classifier that takes images normalised as ImageNet's are. The defaul
 import argparse
 from pathlib import Path
 
-import numpy as np
-from digits import CREDIT, load_digits
+from digits import CREDIT, load_digits, write_by_class, write_picture
 from mnist import tapegraph
-from PIL import Image
 from resnet import MEAN, STD, pretrained_tape
 
 
@@ -20,10 +18,8 @@ def write_digits(folder, count):
     """Returns a further digit's picture, which is not among them, and its class."""
     train, test = load_digits(count, 1)
     unseen = folder.with_name("unseen.png")
-    paths = [folder / str(digit) / f"{number}.png" for number, digit in enumerate(train["y"])]
-    for path, (pixels,) in zip([*paths, unseen], [*train["x"], *test["x"]], strict=True):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.rint(pixels * 255).astype(np.uint8)).save(path)
+    write_by_class(folder, train)
+    write_picture(unseen, test["x"][0])
     return unseen, test["y"][0]
 
 

@@ -90,7 +90,7 @@ def main():
     tape = pretrained_tape()
     with tg.Session(tape, options.device) as session:
         (logits,) = session.run("predict", {"x": x})["logits"]
-    names = json.loads(Path(hf_hub_download(*CLASS_NAMES)).read_text())["id2label"]
+    names = json.loads(Path(hf_hub_download(*CLASS_NAMES)).read_bytes())["id2label"]
     odds = np.exp(logits - logits.max())
     for index in np.argsort(-logits)[:5]:
         print(f"{odds[index] / odds.sum():6.1%}  {names[str(index)]}")

@@ -1,1 +1,5 @@
-"""The instruction set, its wire encoding, the primitives it lowers to, and the plain data of a tape."""
+"""The instruction set and a tape's plain data. It imports nothing else of tapegraph.
+
+``native`` and ``dart`` declare the opcodes, one class each, on the base in ``instruction``. ``codec`` turns them into
+bytes and back, and each lowers itself to ``primitives``. ``tape_data`` is what a file holds.
+"""

@@ -96,7 +96,7 @@ class CommandReader:
         return layout.unpack(self._take(layout.size))[0]
 
     def _take(self, count: int) -> bytes:
-        if count > self.remaining:
+        if self.offset + count > len(self._data):
             raise FormatError(
                 f"the commands are cut short: {count} bytes are needed at byte {self.offset}, "
                 f"and {self.remaining} are left"

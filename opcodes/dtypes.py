@@ -20,3 +20,9 @@ NUMBERS = FLOATS + INTEGERS
 # A type's position here is its code on the wire, so new types go at the end.
 DTYPES = (*NUMBERS, BOOL)
 DTYPE_BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+
+
+def scalar_bytes(value: float, dtype: DType) -> bytes:
+    """A number as a kernel's constant, converted as the reference does it: floats may overflow, and integers wrap."""
+    with np.errstate(all="ignore"):
+        return np.asarray(value).astype(dtype).tobytes()

@@ -71,6 +71,14 @@ class Instruction:
         """By default, one for each element of the largest operand. Sizes are concrete."""
         return max((ref.count for ref in self.refs(*Role)), default=0)
 
+    def unrolled_steps(self) -> int:
+        """The steps along a sequence that each take kernels of their own, which are limited. Sizes are concrete."""
+        return 0
+
+    def moved_bytes(self) -> int:
+        """By default, all that it reads and writes. Sizes are concrete."""
+        return sum(ref.nbytes for ref in (*self.reads, *self.writes))
+
     def gradient(self, grad: Gradients) -> None:
         """Emit the backward commands: by default, those declared with ``gradient_of`` this opcode."""
         covered = {name for backward in self.backward_opcodes for name in backward.wires}
@@ -92,7 +100,7 @@ class Instruction:
         """``infer``, and a check that the outputs which have ids are of the inferred types."""
         results = self.infer()
         for ref, inferred in zip(self.refs(Role.WRITE), results, strict=True):
-            if ref is not NEW and ref.type != inferred:
+            if ref is not NEW and ref.type.differs_from(inferred):
                 raise ShapeError(f"the result is {inferred}, but {ref.id!r} is {ref.type}")
         return results
 

@@ -1,9 +1,11 @@
 """How much a tape may ask for. An environment variable moves each limit, and docs/guarantees.md states them."""
 
+import ctypes
 import os
-from pathlib import Path
+import sys
 from typing import NamedTuple
 
+from tapegraph.opcodes.cgroups import memory_quota
 from tapegraph.opcodes.errors import DeviceError, FormatError, ShapeError, TapeError
 
 
@@ -26,15 +28,19 @@ class Limit(NamedTuple):
         return self.error(f"{found}; the limit is {self.value:,}, and the variable {self.variable} raises it")
 
 
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        # A MEMORYSTATUSEX, which starts with its own size. Its second 64-bit word is the total.
+        status = (ctypes.c_uint64 * 8)(64)
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62
+
+
 def _host_memory() -> int:
-    """The machine's, or the container's if that is less. Linux promises more, and kills whoever takes it."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        try:
-            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
-        except (OSError, ValueError):
-            continue
-    return min(sizes)
+    """The machine's, or the process's quota if that is less. Linux promises more, and kills whoever takes it."""
+    physical = _physical_memory()
+    return min(physical, memory_quota() or physical)
 
 
 # A stock msgpack.Unpacker takes no value above 100 MiB, and the file gives the length 32 bits.
@@ -43,6 +49,7 @@ COMMANDS = Limit("TAPEGRAPH_MAX_COMMANDS", 1_000_000, FormatError)
 # NumPy takes 64 axes, and a view of tiles doubles them.
 RANK = Limit("TAPEGRAPH_MAX_RANK", 16, ShapeError, ceiling=32)
 STRIDE_PHASES = Limit("TAPEGRAPH_MAX_STRIDE_PHASES", 16_384, ShapeError)
+UNROLLED_STEPS = Limit("TAPEGRAPH_MAX_UNROLLED_STEPS", 100_000, ShapeError)
 HOST_BYTES = Limit("TAPEGRAPH_MAX_MEMORY_BYTES", _host_memory(), DeviceError)
 # A GPU refuses by itself what it does not have.
 GPU_BYTES = HOST_BYTES._replace(default=4 << 40)

@@ -5,12 +5,16 @@ from enum import Enum
 from typing import Annotated, NamedTuple
 
 from tapegraph.opcodes.dtypes import FLOAT32, DType
-from tapegraph.opcodes.sizes import Dim, Shape, concrete, concrete_count
+from tapegraph.opcodes.sizes import Dim, Shape, concrete, concrete_count, shapes_differ
 
 
 class TensorType(NamedTuple):
     shape: Shape
     dtype: DType
+
+    def differs_from(self, other: "TensorType") -> bool:
+        """Whether a rule that needs the two to be equal refuses them, as far as their sizes are known."""
+        return self.dtype != other.dtype or shapes_differ(self.shape, other.shape)
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}"
@@ -34,13 +38,17 @@ class Ref:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The shape once the batch size is known, as it is for lowering and costs."""
+        """The shape once all sizes are known, as it is for lowering and costs."""
         return concrete(self.shape)
 
     @property
     def count(self) -> int:
-        """The number of elements, once the batch size is known."""
+        """The number of elements, once all sizes are known."""
         return concrete_count(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.itemsize
 
     def __str__(self) -> str:
         return f"{self.id!r} {self.shape}"
@@ -89,6 +97,6 @@ F64 = Annotated[float, Wire("f64")]
 Bool = Annotated[bool, Wire("bool")]
 I64List = Annotated[tuple[int, ...], Wire("i64", counted=True)]
 F64List = Annotated[tuple[float, ...], Wire("f64", counted=True)]
-# Two i64 values, a and b, that stand for a*batch+b.
+# Two i64 values: a and b of a*batch+b, or a mark and a position in the program's table of sizes.
 SizeOperand = Annotated[Dim, Wire("size")]
 SizeList = Annotated[tuple[Dim, ...], Wire("size", counted=True)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tapegraph.opcodes.dtypes import FLOATS, DType
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.operands import Ref
-from tapegraph.opcodes.sizes import Dim, broadcast_shapes, element_count
+from tapegraph.opcodes.sizes import Dim, broadcast_shapes, differ, element_count, shapes_differ
 
 
 def common_dtype(*operands: Ref | None, allowed: Sequence[DType] = FLOATS) -> DType:
@@ -29,12 +29,12 @@ def require_rank(what: str, operand: Ref, *ranks: int) -> None:
 
 
 def require_shape(what: str, operand: Ref | None, shape: Sequence[Dim]) -> None:
-    if operand is not None and operand.shape != tuple(shape):
+    if operand is not None and shapes_differ(operand.shape, tuple(shape)):
         raise ShapeError(f"{what} {operand} needs the shape {tuple(shape)}")
 
 
 def require_count(what: str, operand: Ref, count: Dim) -> None:
-    if element_count(operand.shape) != count:
+    if differ(element_count(operand.shape), count):
         raise ShapeError(f"{what} {operand} holds {element_count(operand.shape)} values, but needs {count}")
 
 
@@ -49,5 +49,5 @@ def require_axes(operand: Ref, axes: Sequence[int]) -> None:
 
 
 def require_broadcast(operand: Ref, target: Ref) -> None:
-    if broadcast_shapes(operand.shape, target.shape) != target.shape:
+    if shapes_differ(broadcast_shapes(operand.shape, target.shape), target.shape):
         raise ShapeError(f"{operand} does not broadcast to {target}")

@@ -1,16 +1,28 @@
 """The plain data of a tape: what a file holds, and what a session runs."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tapegraph.opcodes.dtypes import Array, DType
 from tapegraph.opcodes.errors import InputError, ShapeError
 from tapegraph.opcodes.limits import RANK
 from tapegraph.opcodes.operands import Ref
-from tapegraph.opcodes.sizes import Shape, Size, known_below, linear_terms
+from tapegraph.opcodes.sizes import (
+    BATCH_NAME,
+    Dim,
+    Shape,
+    Size,
+    Sizes,
+    Source,
+    known_below,
+    names_in,
+    sources_of,
+    substitute,
+)
 
 GRADIENT_SUFFIX = "_grad"
 # Offsets in bytes then fit in 64 bits, with room for padding.
@@ -47,7 +59,8 @@ class Extensible:
 
 def check_element_count(tensor_id: str, shape: Shape) -> None:
     """An empty axis counts as 1, since the other axes still have strides."""
-    if math.prod(max(1, abs(scale) + abs(offset)) for scale, offset in map(linear_terms, shape)) > MAX_ELEMENTS:
+    extents = (sum(map(abs, size.terms.values())) if isinstance(size, Size) else abs(size) for size in shape)
+    if math.prod(max(1, extent) for extent in extents) > MAX_ELEMENTS:
         raise ShapeError(f"{tensor_id!r} {shape} has more than 2**56 elements")
 
 
@@ -65,11 +78,16 @@ class Declaration(Extensible):
             raise ShapeError(f"{self.id!r} has a negative size in its shape {self.shape}")
         check_element_count(self.id, self.shape)
         if self.kind.persistent and any(isinstance(size, Size) for size in self.shape):
-            raise ShapeError(f"the persistent tensor {self.id!r} {self.shape} cannot depend on the batch size")
+            raise ShapeError(
+                f"the persistent tensor {self.id!r} {self.shape} cannot depend on the {min(names_in(*self.shape))} size"
+            )
 
     @property
     def ref(self) -> Ref:
         return Ref(self.id, self.shape, self.dtype)
+
+    def with_sizes(self, sizes: Sizes) -> "Declaration":
+        return replace(self, shape=tuple(substitute(size, sizes) for size in self.shape))
 
 
 class Section(NamedTuple):
@@ -92,10 +110,47 @@ class Program(Extensible):
     loss: str | None = None
     # A persistent int64 scalar to which every finished run adds one.
     counter: str | None = None
+    # The size operands that are not a*batch+b. Commands hold their positions here.
+    sizes: tuple[Dim, ...] = ()
 
     @property
     def inputs(self) -> dict[str, Declaration]:
         return {name: tensor for name, tensor in self.tensors.items() if tensor.kind is Kind.INPUT}
+
+    @cached_property
+    def size_sources(self) -> dict[str, Source]:
+        """For each free size, the axis of an input that gives it its value."""
+        return sources_of({name: tensor.shape for name, tensor in self.inputs.items()})
+
+    @property
+    def other_sizes(self) -> list[str]:
+        """The names of its free sizes, but for the batch."""
+        return [name for name in self.size_sources if name != BATCH_NAME]
+
+    def with_sizes(self, sizes: Sizes) -> "Program":
+        """With these free sizes fixed."""
+        if not sizes:
+            return self
+        try:
+            tensors = {name: tensor.with_sizes(sizes) for name, tensor in self.tensors.items()}
+            return replace(self, tensors=tensors, sizes=tuple(substitute(size, sizes) for size in self.sizes))
+        except ShapeError as error:
+            raise InputError(f"program {self.name!r} cannot take {self.sizes_text(sizes)}: {error}") from None
+
+    def sizes_text(self, sizes: Mapping[str, Dim]) -> str:
+        """For a message: "a batch of 8", or with other sizes, "batch=8, length=128"."""
+        if not self.other_sizes:
+            return f"a batch of {sizes[BATCH_NAME]}"
+        return ", ".join(f"{name}={sizes[name]}" for name in self.size_sources if name in sizes)
+
+    def check_sizes_are_determined(self) -> None:
+        given = names_in(*(size for tensor in self.inputs.values() for size in tensor.shape))
+        used = names_in(*self.sizes, *(size for tensor in self.tensors.values() for size in tensor.shape))
+        # A program with no batch axis in its inputs runs with a batch of 1.
+        if unknown := (given | (used - {BATCH_NAME})) - self.size_sources.keys():
+            raise ShapeError(
+                f"no input tells the size {min(unknown)!r}: one needs an axis of that size, or of a multiple of it"
+            )
 
 
 @dataclass(frozen=True)
@@ -106,6 +161,12 @@ class TapeData(Extensible):
     tensors: dict[str, Declaration] = field(default_factory=dict)
     values: dict[str, Array] = field(default_factory=dict)
     programs: dict[str, Program] = field(default_factory=dict)
+    # The verifier's cache, by program. A copy starts without it.
+    decoded: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(tensor.ref.nbytes for tensor in self.tensors.values())
 
     def copy(self) -> "TapeData":
         return replace(

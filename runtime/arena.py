@@ -1,11 +1,14 @@
-"""Places temporaries in one block of memory, which buffers share when their lifetimes do not meet."""
+"""Places temporaries in one block of memory, which buffers share when their lifetimes do not overlap.
+
+The first attempt goes through the steps in order, as an allocator would, with a best-fit free list. If that leaves
+the arena well above the peak of live bytes, a second places the largest buffers first, each at the lowest offset that
+is free for its whole lifetime. The smaller arena wins.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
-
-import numpy as np
 
 from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.opcodes.sizes import round_up
@@ -14,11 +17,12 @@ from tapegraph.opcodes.sizes import round_up
 ALIGNMENT = 64
 # An arena this near to the peak of live bytes is not worth a second attempt.
 _CLOSE_ENOUGH = 1.02
+# How many buffers the second attempt places one by one.
 _MOST_SEARCHED = 4096
 
 
 class _FreeList:
-    """Best fit, with neighbouring holes joined."""
+    """A best-fit allocator, which joins neighbouring holes."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -92,7 +96,7 @@ def _peak(requests: Sequence[_Request]) -> int:
 
 
 def _in_order_of_use(requests: Sequence[_Request]) -> tuple[list[int], int]:
-    """Fast, but a small buffer that lives long can split the hole that a large one needs later."""
+    """Offsets from a free list. It is fast, but a small, long-lived buffer can split a hole that a large one needs."""
     offsets, free = [0] * len(requests), _FreeList()
     for index, released in _events(requests):
         if released:
@@ -103,20 +107,23 @@ def _in_order_of_use(requests: Sequence[_Request]) -> tuple[list[int], int]:
 
 
 def _largest_first(requests: Sequence[_Request]) -> tuple[list[int], int]:
-    """Each goes as low as the larger ones allow. That is quadratic, so the many small ones are placed above."""
+    """Each buffer goes as low as the larger ones allow. That is quadratic, so the smallest are placed apart, above."""
     order = sorted(range(len(requests)), key=lambda index: -requests[index].nbytes)
     large, small = order[:_MOST_SEARCHED], order[_MOST_SEARCHED:]
-    # Python's integers, where an absurd tape would overflow NumPy's.
-    kind = np.int64 if sum(request.nbytes for request in requests) < 2**62 else object
-    firsts, lasts, sizes = np.array([requests[index] for index in large], kind).T
-    starts = np.zeros_like(sizes)
-    for count in range(1, len(large)):
-        meeting = np.flatnonzero((firsts[:count] <= lasts[count]) & (lasts[:count] >= firsts[count]))
-        meeting = meeting[np.argsort(starts[meeting])]
-        floors = np.append(0, np.maximum.accumulate(starts[meeting] + sizes[meeting]))
-        roomy = np.flatnonzero(starts[meeting] - floors[:-1] >= sizes[count])
-        starts[count] = floors[roomy[0] if roomy.size else -1]
-    top = int((starts + sizes).max())
+    # The start, the end and the lifetime of each that has been placed, from the lowest up.
+    placed: list[tuple[int, int, int, int]] = []
+    offsets = [0] * len(requests)
+    for index in large:
+        (first, last, nbytes), floor = requests[index], 0
+        for start, end, since, until in placed:
+            if since <= last and until >= first and end > floor:
+                if start - floor >= nbytes:
+                    break
+                floor = end
+        offsets[index] = floor
+        insort(placed, (floor, floor + nbytes, first, last))
+    top = max(end for _, end, _, _ in placed)
     above, extra = _in_order_of_use([requests[index] for index in small])
-    offsets = dict(zip(order, [*map(int, starts), *(top + offset for offset in above)], strict=True))
-    return [offsets[index] for index in range(len(requests))], top + extra
+    for index, offset in zip(small, above, strict=True):
+        offsets[index] = top + offset
+    return offsets, top + extra

@@ -1,5 +1,6 @@
 """Turns what a user passes into arrays of the declared types and shapes, or says why it cannot."""
 
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tapegraph.opcodes.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, Array, DType
-from tapegraph.opcodes.errors import InputError
-from tapegraph.opcodes.sizes import Shape, Size, linear_terms, substitute
+from tapegraph.opcodes.errors import InputError, ShapeError
+from tapegraph.opcodes.sizes import BATCH_NAME, Shape, Size, evaluate, names_in, solve
 from tapegraph.opcodes.tape_data import Declaration, Program, listing
 
 
@@ -28,7 +29,7 @@ def as_array(value: object, what: str) -> Array:
 
 
 def _detached(value: Any) -> object:
-    """PyTorch gives NumPy neither a tensor that has a gradient nor bfloat16. It is never imported here."""
+    """A PyTorch tensor in a form that NumPy takes: with no gradient, and not bfloat16. PyTorch is never imported."""
     torch: Any = sys.modules.get("torch")
     if not (hasattr(torch, "Tensor") and isinstance(value, torch.Tensor)):
         return value
@@ -36,7 +37,7 @@ def _detached(value: Any) -> object:
 
 
 def convert(value: object, dtype: DType, what: str) -> Array:
-    """In native byte order. Floats may round; no other value may change."""
+    """The value as an array of this type, in native byte order. Floats may round; no other value may change."""
     array = as_array(value, what)
     if array.dtype == dtype:
         return array
@@ -92,30 +93,39 @@ def convert_inputs(
 
 
 def _as_declared_column(tensor: Declaration, array: Array) -> Array:
-    """Labels or targets mean the same as a vector and as a column."""
+    """Reshape a vector to a declared column, or the reverse: labels and targets mean the same in both."""
     shapes = tensor.shape[1:], array.shape[1:]
     if isinstance(array, np.ndarray) and tensor.shape and array.ndim and shapes in (((), (1,)), ((1,), ())):
         return array[:, 0] if array.ndim == 2 else array[:, None]
     return array
 
 
-def batch_size(declared: Sequence[Declaration], shapes: Sequence[tuple[int, ...]]) -> int:
-    """The one batch size that gives all these shapes, or 1 if none depends on it."""
-    batch, source = None, ""
-    for tensor, shape in zip(declared, shapes, strict=True):
-        expected = f"the input {tensor.id!r} needs the shape {tensor.shape}"
-        if len(shape) != len(tensor.shape):
-            raise InputError(f"{expected}, not {shape}{_advice(tensor.shape, shape)}")
-        for size, found in zip(tensor.shape, shape, strict=True):
-            if isinstance(size, Size) and batch is None:
-                scale, offset = linear_terms(size)
-                batch, source = (found - offset) // scale, tensor.id
-                if batch < 1:
-                    raise InputError(f"{expected} with a batch of at least 1, not {shape}")
-            if substitute(size, batch or 1) != found:
-                cause = f", where {source!r} makes the batch {batch}" if isinstance(size, Size) else ""
-                raise InputError(f"{expected}{cause}, not {shape}{_advice(tensor.shape, shape)}")
-    return batch or 1
+def input_sizes(program: Program, shapes: Sequence[tuple[int, ...]], fewest_examples: int = 1) -> dict[str, int]:
+    """The value of each free size that gives the inputs these shapes. With no batch axis, the batch is 1."""
+    declared, sources = program.inputs, program.size_sources
+    given = dict(zip(declared, shapes, strict=True))
+
+    def refusal(name: str, detail: str = "") -> InputError:
+        needed, shape = declared[name].shape, given[name]
+        return InputError(f"the input {name!r} needs the shape {needed}{detail}, not {shape}{_advice(needed, shape)}")
+
+    for name, shape in given.items():
+        if len(shape) != len(declared[name].shape):
+            raise refusal(name)
+    try:
+        sizes = {name: operator.index(value) for name, value in solve(sources, given).items()}
+        for name, source in sources.items():
+            if sizes[name] < (fewest_examples if name == BATCH_NAME else 1):
+                raise refusal(source.input, f" with a {name} of at least 1")
+        needed = {name: [evaluate(size, sizes) for size in tensor.shape] for name, tensor in declared.items()}
+    except ShapeError as error:
+        raise InputError(f"program {program.name!r} cannot take inputs of the shapes {given}: {error}") from None
+    for name, tensor in declared.items():
+        for size, value, found in zip(tensor.shape, needed[name], given[name], strict=True):
+            if value != found:
+                causes = [f"{sources[each].input!r} makes the {each} {sizes[each]}" for each in sorted(names_in(size))]
+                raise refusal(name, f", where {' and '.join(causes)}" if causes else "")
+    return sizes
 
 
 def _advice(declared: Shape, shape: tuple[int, ...]) -> str:

@@ -1,37 +1,28 @@
 """What a back end provides.
 
-Each is a package with two modules. ``planning.select_steps(nodes, target)`` chooses kernels and workspaces,
-and needs neither a compiler nor the device. ``backend.open_backend(target)`` gives a ``Backend``.
+Each is a package with two entry points. ``planning.PLANNER`` is its ``plan.Planner``, which chooses kernels and
+workspaces. ``backend.open_backend(target)`` gives a ``Backend``, which runs them.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 from tapegraph.opcodes.dtypes import Array, DType
+from tapegraph.opcodes.errors import DeviceError
+from tapegraph.runtime.plan import Plan
+from tapegraph.runtime.plan_memory import PlanMemory
+from tapegraph.runtime.protocols import Block
 
-if TYPE_CHECKING:
-    from tapegraph.runtime.plan import Plan
 
-
-class Block(Protocol):
-    """Memory on the device, aligned to at least ``arena.ALIGNMENT``."""
-
-    address: int
-    nbytes: int
-
-    def write(self, source: Array) -> None:
-        """Copy a C-contiguous array to the start of the block."""
-
-    def read(self, target: Array, offset: int = 0) -> None:
-        """Fill a C-contiguous array from this byte offset."""
-
-    def free(self) -> None: ...
+class NotStartedError(DeviceError):
+    """A replay failed before any of its steps ran, so the session's tensors are intact."""
 
 
 class Replay(Protocol):
     """A plan bound to memory."""
+
+    # Roughly what it and its steps' arguments hold, on the host and on the device.
+    nbytes: int
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """Run once. The inputs are those of ``plan.inputs``, in order, with the right shapes and types.
@@ -54,9 +45,9 @@ class QueuedReplay(Replay, Protocol):
 
 class Backend(Protocol):
     def allocate(self, nbytes: int) -> Block:
-        """Memory with any contents. ``nbytes`` may be 0."""
+        """Uninitialised memory. ``nbytes`` may be 0."""
 
-    def bind(self, plan: Plan, arena: Block, homes: Mapping[str, Block]) -> Replay: ...
+    def bind(self, plan: Plan, memory: PlanMemory) -> Replay: ...
 
     def close(self) -> None:
         """Called last, once every replay is closed and every block is freed."""

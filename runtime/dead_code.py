@@ -1,29 +1,38 @@
-"""Drops the work that no result depends on, such as unused gradients."""
+"""Drops the work that no result depends on, such as unused gradients, in one backward walk over the nodes."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
-from tapegraph.opcodes.primitives.nodes import Compute, Node
+from tapegraph.opcodes.primitives.formula import Map
+from tapegraph.opcodes.primitives.nodes import Compute, Core
+from tapegraph.opcodes.primitives.patterns import Memo
 from tapegraph.opcodes.primitives.view import Buffer
+from tapegraph.runtime.graph import Graph
 
 
-def keep_outputs(node: Compute, needed: Callable[[Buffer], bool]) -> Compute:
-    if all(map(needed, node.writes)):
-        return node
-    pruned = node.map.keeping([position for position, buffer in enumerate(node.writes) if needed(buffer)])
-    uses_core = node.core is not None and any(term.operation == "core" for term in pruned.formula.terms)
-    return replace(node, core=node.core if uses_core else None, map=pruned)
+def keep_outputs(core: Core | None, epilogue: Map, needed: Callable[[Buffer], bool]) -> tuple[Core | None, Map]:
+    if all(map(needed, epilogue.writes)):
+        return core, epilogue
+    pruned = epilogue.keeping([position for position, buffer in enumerate(epilogue.writes) if needed(buffer)])
+    uses_core = core is not None and any(term.operation == "core" for term in pruned.formula.terms)
+    return core if uses_core else None, pruned
 
 
-def renumbered(node: Node) -> Node:
-    return replace(node, map=node.map.renumbered()) if isinstance(node, Compute) else node
+def tidied(node: Compute, needed: Callable[[Buffer], bool], memo: Memo[Compute]) -> Compute:
+    """With only the outputs that are needed, and its terms in the order that lets equal formulas share a kernel."""
+
+    def tidy() -> Compute:
+        core, epilogue = keep_outputs(node.core, node.map, needed)
+        return Compute(core, epilogue.renumbered(), ())
+
+    result, renaming = memo.recall((node.pattern, *map(needed, node.writes)), node.buffers, tidy)
+    return result.repeated(renaming, node.commands)
 
 
-def drop_dead_code(nodes: list[Node], roots: set[Buffer]) -> list[Node]:
-    needed, kept = set(roots), []
-    for node in reversed(nodes):
+def drop_dead_code(graph: Graph) -> None:
+    needed, kept, memo = graph.roots, [], Memo[Compute]()
+    for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.writes):
-            pruned = keep_outputs(node, needed.__contains__) if isinstance(node, Compute) else node
-            kept.append(node if pruned is node else renumbered(pruned))
+            is_whole = needed.issuperset(node.writes)
+            kept.append(tidied(node, needed.__contains__, memo) if isinstance(node, Compute) and not is_whole else node)
             needed.update(kept[-1].reads)
-    return kept[::-1]
+    graph.nodes = kept[::-1]

@@ -1,14 +1,16 @@
 """Device names, and the plain description of a device that plans are made for."""
 
 import importlib
-import math
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from fractions import Fraction
+from numbers import Integral
 from types import ModuleType
 
+from tapegraph.opcodes.cgroups import cpu_quota
 from tapegraph.opcodes.errors import DeviceError
+from tapegraph.runtime.cpu.machine import Machine, host_machine
 from tapegraph.runtime.cuda.probe import require_software
 
 MAX_THREADS = 256
@@ -16,12 +18,19 @@ MAX_THREADS = 256
 
 @dataclass(frozen=True)
 class Target:
-    """A plan is a pure function of a program, a batch size and this."""
+    """The device that a plan is made for. A plan is a pure function of a program, its sizes and a target."""
 
     backend: str
     ordinal: int = 0
     threads: int = 1
+    # The CPU's vectors. A GPU's size is left out on purpose: all GPUs get the same plan, and so add in the same order.
+    machine: Machine = Machine()  # noqa: RUF009  It is immutable.
     allow_tf32: bool = False
+    allow_winograd: bool = True
+    # The most bytes that a session may allocate.
+    memory_limit: int | None = None
+    # Whether a packed copy of an operand may outlive the node that it was made for. A memory limit may end that.
+    keeps_copies: bool = True
     fuse: bool = True
     # For finding a kernel that oversteps: unused bytes around every temporary.
     guard_bytes: int = 0
@@ -31,12 +40,18 @@ class Target:
         return f"{self.backend}:{self.ordinal}" if self.ordinal else self.backend
 
     def module(self, name: str) -> ModuleType:
-        """Imported on first use, so that planning loads no compiler."""
+        """A module of the back end. It is imported on first use, so that planning loads no compiler."""
         return importlib.import_module(f"tapegraph.runtime.{self.backend}.{name}")
 
 
-def choose_target(device: str, threads: int | None = None, allow_tf32: bool = False) -> Target:
-    """Only ``"auto"`` looks at the hardware, so a plan can be made for a device that is not here."""
+def choose_target(
+    device: str,
+    threads: int | None = None,
+    allow_tf32: bool = False,
+    allow_winograd: bool = True,
+    memory_limit: int | str | None = None,
+) -> Target:
+    """The target for a device's name. Only ``"auto"`` looks for a GPU, so a plan for one needs none here."""
     match = re.fullmatch(r"(auto|cpu|reference|cuda)(?:(?<=cuda):(\d{1,4}))?", str(device))
     if match is None:
         raise DeviceError(f"unknown device {device!r}: use 'auto', 'cpu', 'cuda', 'cuda:N' or 'reference'")
@@ -49,15 +64,28 @@ def choose_target(device: str, threads: int | None = None, allow_tf32: bool = Fa
         backend,
         ordinal=int(match[2] or 0),
         threads=int(threads or usable_cores()) if backend == "cpu" else 1,
+        machine=host_machine() if backend == "cpu" else Machine(),
         allow_tf32=allow_tf32 and backend == "cuda",
+        allow_winograd=bool(allow_winograd) and backend == "cpu",
+        memory_limit=None if memory_limit is None else byte_count(memory_limit),
         fuse=backend != "reference",
     )
 
 
-def cuda_problem() -> str | None:
-    """Why CUDA cannot be used here, or None if it can."""
+def byte_count(size: object) -> int:
+    """Of a whole number, or of a text such as ``"2GiB"``."""
+    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
+        return int(size)
+    text = size.strip().lower() if isinstance(size, str) else ""
+    if (match := re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) ?(?:([kmgt])(i?))?b?", text)) is None:
+        raise DeviceError(f"{size!r} is not a size such as 2GiB, 500MB or 1000000")
+    return int(Fraction(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def cuda_problem(ordinal: int = 0) -> str | None:
+    """Why this GPU cannot be used, or None if it can."""
     try:
-        _cuda_driver().usable_gpu(0)
+        _cuda_driver().usable_gpu(ordinal)
     except DeviceError as error:
         return str(error)
     return None
@@ -73,23 +101,10 @@ def cuda_devices() -> list[str]:
 
 def _cuda_driver() -> ModuleType:
     require_software()
-    return Target("cuda").module("driver")
+    return Target("cuda").module("driver.api")
 
 
 def usable_cores() -> int:
-    """Threads that wait for each other slow down badly when they outnumber the cores they may use."""
+    """The cores that this process may use. Threads that wait for each other slow down badly if they outnumber them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _quota_cores() or cores, MAX_THREADS)
-
-
-def _quota_cores() -> int | None:
-    """The container's CPU quota, from cgroup v2 or v1."""
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-            quota, period = map(int, text.split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return max(1, math.floor(quota / period))
-    return None
+    return min(cores, cpu_quota() or cores, MAX_THREADS)

@@ -1,29 +1,35 @@
 """Merges element-wise maps with each other, into epilogues, and into the sources of reductions.
 
-A producer moves down to its consumer. That is safe as long as nothing in between touches what it writes.
+The nodes are visited in order, and each absorbs the producers of its inputs for as long as it can. A producer thereby
+moves down to its consumer, which is safe if nothing in between touches what it writes. The two must visit their shared
+buffer in the same order, so one is re-indexed to match the other. Outputs that no later node reads are then dropped.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from tapegraph.opcodes.primitives.formula import Map, flatten
-from tapegraph.opcodes.primitives.nodes import Compute, Node, Reduce
+from tapegraph.opcodes.primitives.formula import Formula, Map
+from tapegraph.opcodes.primitives.nodes import Compute, Core, Node, Reduce
+from tapegraph.opcodes.primitives.patterns import Memo
 from tapegraph.opcodes.primitives.view import Buffer, View
 from tapegraph.opcodes.tape_data import Phase
-from tapegraph.runtime.dead_code import keep_outputs, renumbered
-from tapegraph.runtime.verifier import Command
+from tapegraph.runtime.dead_code import keep_outputs, tidied
+from tapegraph.runtime.graph import Graph
 
-# Beyond these a kernel runs out of registers, and takes long to compile.
+# The largest fused map. Beyond it a kernel runs out of registers, and takes long to compile.
 MAX_VIEWS = 16
 MAX_TERMS = 192
 
 
-def fuse(nodes: Sequence[Node], roots: set[Buffer], commands: Sequence[Command]) -> list[Node]:
+def fuse(graph: Graph) -> None:
+    nodes, updates = graph.nodes, [command.phase is Phase.UPDATE for command in graph.commands]
     last_read = {buffer: index for index, node in enumerate(nodes) for buffer in node.reads}
+    last_read.update(dict.fromkeys(graph.roots, len(nodes)))
     placed: dict[int, Node] = {}
     touches: defaultdict[Buffer, list[int]] = defaultdict(list)
+    memo, tidy = Memo[Compute | None](), Memo[Compute]()
 
     def last_touch(buffer: Buffer) -> int:
         history = touches[buffer]
@@ -32,74 +38,88 @@ def fuse(nodes: Sequence[Node], roots: set[Buffer], commands: Sequence[Command])
         return history[-1] if history else -1
 
     def in_update(node: Node) -> bool:
-        return bool(node.commands) and commands[node.commands[-1]].phase is Phase.UPDATE
-
-    def needed_after(index: int, buffer: Buffer) -> bool:
-        return buffer in roots or last_read.get(buffer, -1) > index
+        return bool(node.commands) and updates[node.commands[-1]]
 
     def absorb_one(consumer: Compute, index: int) -> Compute | None:
-        for position in sorted({last_touch(buffer) for buffer in consumer.reads} - {-1}, reverse=True):
-            producer = placed[position]
-            movable = all(last_touch(buffer) == position for buffer in producer.writes)
-            # A gradient that moved into the update would keep its layer's activations alive until then.
-            if not (isinstance(producer, Compute) and movable and in_update(producer) == in_update(consumer)):
+        for position in sorted(set(map(last_touch, consumer.reads)), reverse=True):
+            producer = placed.get(position)
+            if not isinstance(producer, Compute) or not (producer.element_wise or consumer.element_wise):
                 continue
-            merged = _into_map(producer, consumer)
-            if merged is None and not any(needed_after(index, buffer) for buffer in producer.writes):
-                merged = _into_reduction(producer, consumer)
-            if merged is not None and _small_enough(merged := keep_outputs(merged, partial(needed_after, index))):
+            if max(map(last_touch, producer.writes)) != position:
+                continue
+            # A gradient that moved into the update would keep its layer's activations alive until then.
+            if in_update(producer) != in_update(consumer):
+                continue
+            needed = {buffer: last_read.get(buffer, -1) > index for buffer in producer.writes + consumer.writes}
+            buffers = producer.buffers + consumer.buffers
+            key = producer.pattern, consumer.pattern, *map(buffers.index, consumer.buffers), *needed.values()
+            merged, renaming = memo.recall(key, buffers, partial(_merged, producer, consumer, needed.__getitem__))
+            if merged is not None:
                 del placed[position]
-                return merged
+                return merged.repeated(renaming, _joined(producer.commands, consumer.commands))
         return None
 
     for index, node in enumerate(nodes):
         while isinstance(node, Compute) and (merged := absorb_one(node, index)) is not None:
             node = merged
         placed[index] = node
-        for buffer in (*node.reads, *node.writes):
+        for buffer in node.reads + node.writes:
             touches[buffer].append(index)
-    return [node if node is nodes[index] else renumbered(node) for index, node in placed.items()]
+    graph.nodes = [
+        tidied(node, lambda _: True, tidy) if isinstance(node, Compute) and node is not nodes[index] else node
+        for index, node in placed.items()
+    ]
 
 
-def _small_enough(node: Compute) -> bool:
-    maps = [node.map, node.core.source] if isinstance(node.core, Reduce) else [node.map]
+def _merged(producer: Compute, consumer: Compute, needed: Callable[[Buffer], bool]) -> Compute | None:
+    """One node for both, with the outputs that are ``needed`` afterwards."""
+    merged = _into_map(producer, consumer)
+    if merged is None and not any(map(needed, producer.writes)):
+        merged = _into_reduction(producer, consumer)
+    if merged is None:
+        return None
+    kept = keep_outputs(*merged, needed)
+    return Compute(*kept, ()) if _small_enough(*kept) else None
+
+
+def _small_enough(core: Core | None, epilogue: Map) -> bool:
+    maps = [epilogue, core.source] if isinstance(core, Reduce) else [epilogue]
     return all(
         len(each.inputs) + len(each.outputs) <= MAX_VIEWS and len(each.formula.terms) <= MAX_TERMS for each in maps
     )
 
 
-def _into_map(producer: Compute, consumer: Compute) -> Compute | None:
+def _into_map(producer: Compute, consumer: Compute) -> tuple[Core | None, Map] | None:
     written = set(producer.writes)
     if not written.isdisjoint([*consumer.writes, *(consumer.core.reads if consumer.core else ())]):
         return None
     link = _link(producer.map, consumer.map)
-    if link is None or (producer.core and consumer.core):
+    if link is None:
         return None
     output, read = link
     first, second = producer.map, None if consumer.core else _align(consumer.map, read, output)
     if second is None and not producer.core and (moved := _align(producer.map, output, read)):
         first, second = moved, consumer.map
     merged = None if second is None else _substitute(first, second)
-    if merged is None:
+    return None if merged is None else (producer.core or consumer.core, merged)
+
+
+def _into_reduction(producer: Compute, consumer: Compute) -> tuple[Core, Map] | None:
+    if not producer.element_wise or not isinstance(core := consumer.core, Reduce):
         return None
-    return Compute(producer.core or consumer.core, merged, _joined(producer, consumer))
-
-
-def _into_reduction(producer: Compute, consumer: Compute) -> Compute | None:
-    core = consumer.core
-    if producer.core or not isinstance(core, Reduce) or not set(producer.writes).isdisjoint(consumer.map.reads):
+    if not set(producer.writes).isdisjoint(consumer.map.reads):
         return None
     link = _link(producer.map, core.source)
     moved = None if link is None else _align(producer.map, *link)
     both = None if moved is None else _substitute(moved, core.source)
     if both is None:
         return None
-    source = flatten(both.expressions()[-1:], both.shape)
-    return Compute(replace(core, source=source), consumer.map, _joined(producer, consumer))
+    source = replace(both, formula=Formula(both.formula.terms, both.formula.results[-1:]), outputs=()).renumbered()
+    return Reduce(core.combine, source), consumer.map
 
 
-def _joined(producer: Compute, consumer: Compute) -> tuple[int, ...]:
-    return tuple(sorted({*producer.commands, *consumer.commands}))
+def _joined(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    return first + second if first[-1:] < second[:1] else tuple(sorted({*first, *second}))
 
 
 def _link(producer: Map, consumer: Map) -> tuple[View, View] | None:
@@ -112,7 +132,7 @@ def _link(producer: Map, consumer: Map) -> tuple[View, View] | None:
 
 
 def _align(source: Map, own: View, wanted: View) -> Map | None:
-    """The same map, over indices in which its view ``own`` reads ``wanted``."""
+    """The same map, re-indexed so that its view ``own`` becomes ``wanted``. None if no strides can do that."""
     if own == wanted:
         return source
     shape = wanted.permute(*wanted.order).shape
@@ -129,7 +149,7 @@ def _align(source: Map, own: View, wanted: View) -> Map | None:
     )
     if len(inputs) + len(outputs) < len(source.inputs) + len(source.outputs):
         return None
-    return replace(source, shape=wanted.shape, inputs=tuple(inputs), outputs=tuple(outputs))
+    return Map(wanted.shape, source.formula, tuple(inputs), source.constants, tuple(outputs))
 
 
 def _substitute(first: Map, second: Map) -> Map | None:

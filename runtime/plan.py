@@ -1,39 +1,32 @@
-"""From a program to the steps that a back end runs, and the place of every buffer."""
+"""From a program to the steps that a back end runs, and the place of every buffer.
+
+The program is lowered to a graph, which the passes rewrite in turn. The back end then selects its steps. Those that
+depend only on weights are hoisted out of the run, and the buffers of the rest are placed in one arena. Under a
+memory limit, the stages from aliasing on are repeated on variants of the graph, until one fits.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from tapegraph.opcodes.limits import GPU_BYTES
-from tapegraph.opcodes.primitives.view import Buffer, Home, View
+from tapegraph.opcodes.errors import DeviceError
+from tapegraph.opcodes.limits import Limit
+from tapegraph.opcodes.primitives.nodes import Composite, Node
+from tapegraph.opcodes.primitives.view import Buffer, PersistentBuffer, View
+from tapegraph.opcodes.sizes import Sizes
 from tapegraph.opcodes.tape_data import Program, TapeData
 from tapegraph.runtime import arena
-from tapegraph.runtime.backend import Block
+from tapegraph.runtime.aliasing import choose_aliases, is_redundant
+from tapegraph.runtime.collector import collector_paused
 from tapegraph.runtime.dead_code import drop_dead_code
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.fusion import fuse
 from tapegraph.runtime.graph import Graph, lower_program
-from tapegraph.runtime.overlays import choose_overlays
-from tapegraph.runtime.packing import unchanging
-
-
-class Step(Protocol):
-    """One kernel call, as a back end's planning describes it. A workspace is just another buffer."""
-
-    @property
-    def kernel(self) -> str:
-        """A short name for reports. ``packing`` knows the element-wise steps by it."""
-
-    @property
-    def commands(self) -> tuple[int, ...]:
-        """The indices of the commands that it serves."""
-
-    @property
-    def reads(self) -> Sequence[Buffer]: ...
-
-    @property
-    def writes(self) -> Sequence[Buffer]: ...
+from tapegraph.runtime.memory_limit import PlanSearch
+from tapegraph.runtime.packing import constant_buffers
+from tapegraph.runtime.protocols import Step
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,6 @@ class Plan:
     target: Target
     graph: Graph
     steps: Sequence[Any]
-    owners: Mapping[Buffer, Buffer]
     offsets: Mapping[Buffer, int]
     arena_bytes: int
     # Steps that only depend on weights. What they write stays outside the arena, until a weight changes.
@@ -58,61 +50,148 @@ class Plan:
 
     @property
     def persistent_bytes(self) -> int:
-        return sum(home.nbytes for home in self.graph.homes.values())
+        return sum(buffer.nbytes for buffer in self.graph.persistent.values())
 
     @property
     def packed_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in {buffer for step in self.packing for buffer in step.writes})
 
-    def locate(self, buffer: Buffer, arena: Block, homes: Mapping[str, Block]) -> tuple[Block, int]:
-        """The block that holds a buffer, and the byte offset in it."""
-        owner = self.owners.get(buffer, buffer)
-        return (homes[owner.tensor_id], 0) if isinstance(owner, Home) else (arena, self.offsets[owner])
+    @cached_property
+    def argument_bytes(self) -> int:
+        return planner_of(self.target).argument_bytes(self)
 
-    def address(self, view: View, arena: Block, homes: Mapping[str, Block]) -> int:
-        """The address of a view's first element."""
-        block, offset = self.locate(view.buffer, arena, homes)
-        return block.address + offset + view.offset * view.dtype.itemsize
+    @cached_property
+    def own_bytes(self) -> int:
+        """All that a session allocates to run it, besides the tape's tensors."""
+        return self.arena_bytes + self.packed_bytes + self.argument_bytes
+
+    @property
+    def cycles(self) -> float:
+        return sum(planner_of(self.target).step_cycles(self.steps))
 
 
-def make_plan(data: TapeData, program: Program, batch: int, target: Target, keep: Sequence[str] = ()) -> Plan:
-    graph = lower_program(data, program, batch, keep)
-    graph.nodes = drop_dead_code(graph.nodes, graph.roots)
-    planning, packs = target.module("planning"), target.backend == "cpu"
-    if target.fuse:
-        graph.nodes = drop_dead_code(fuse(graph.nodes, graph.roots, graph.commands), graph.roots)
-    # The CPU reads its inputs where the caller has them.
-    kept = {*unchanging(graph.nodes, graph.roots), *(view.buffer for view in graph.inputs.values())} if packs else set()
-    owners = choose_overlays(graph, kept)
-    if target.backend == "cuda":
-        _check_largest_buffer(program, graph)
-    selected: Sequence[Step] = planning.select_steps(graph.nodes, target)
-    packed = unchanging(selected, {*graph.roots, *owners, *owners.values()}) if packs else set()
+class StepTable(NamedTuple):
+    """Steps to plain values and back, with a number in place of each buffer."""
+
+    write: Callable[[Sequence[Any], Callable[[Buffer], int]], object]
+    read: Callable[[Any, Sequence[Buffer]], Sequence[Any]]
+
+
+def _one_launch_each(plan: Plan) -> list[list[int]]:
+    return [[position] for position in range(len(plan.steps))]
+
+
+class Planner(NamedTuple):
+    """A back end's part in planning, and its traits. It needs neither a compiler nor the device."""
+
+    select_steps: Callable[[Sequence[Node], Target], Sequence[Step]]
+    # Roughly how long each step takes, in the device's clock cycles.
+    step_cycles: Callable[[Sequence[Any]], Iterable[float]]
+    # The composite nodes that it has kernels for.
+    composites: frozenset[str] = frozenset()
+    # Whether it keeps packed copies of weights between runs.
+    packs_weights: bool = False
+    # Whether it reads inputs where the caller has them, so that they must not be overwritten.
+    borrows_inputs: bool = False
+    # If its steps grow in number with a buffer's size, a limit on that size: planning for an absurd one never ends.
+    largest_buffer: Limit | None = None
+    # The device memory that a bound plan takes for its steps' arguments.
+    argument_bytes: Callable[[Plan], int] = lambda plan: 0
+    # The positions of the steps that each launch runs.
+    launch_groups: Callable[[Plan], Sequence[Sequence[int]]] = _one_launch_each
+    # If its plans can be cached on disk, how their steps are stored.
+    step_table: StepTable | None = None
+
+
+def planner_of(target: Target) -> Planner:
+    planner: Planner = target.module("planning").PLANNER
+    return planner
+
+
+def passes(target: Target) -> list[tuple[str, Callable[[Graph], None]]]:
+    """By name, in order. Each rewrites the graph in place."""
+    planner = planner_of(target)
+    return [
+        ("decomposition", partial(_decompose, kept=planner.composites)),
+        ("dead code elimination", drop_dead_code),
+        *([("fusion", fuse), ("dead code elimination", drop_dead_code)] if target.fuse else []),
+        ("aliasing", partial(choose_aliases, borrows_inputs=planner.borrows_inputs, packs_weights=_packs(target))),
+    ]
+
+
+def _packs(target: Target) -> bool:
+    return planner_of(target).packs_weights and target.keeps_copies
+
+
+@collector_paused()
+def make_plan(data: TapeData, program: Program, sizes: Sizes, target: Target, keep: Sequence[str] = ()) -> Plan:
+    search = _search(data, program, sizes, target, keep)
+    if target.memory_limit is None:
+        return search.usual
+    room = target.memory_limit - data.tensor_bytes
+    if search.usual.own_bytes > room and search.smallest.own_bytes > room:
+        least = data.tensor_bytes + search.smallest.own_bytes
+        raise DeviceError(
+            f"program {program.name!r} at {program.sizes_text(sizes)} does not fit into the memory limit of "
+            f"{target.memory_limit:,} bytes: the least that would do is {least:,} bytes"
+        )
+    return replace(search.fastest(room), target=target)
+
+
+@collector_paused()
+def least_session_bytes(data: TapeData, program: Program, sizes: Sizes, target: Target) -> int:
+    """The lowest memory limit under which the program runs."""
+    return data.tensor_bytes + _search(data, program, sizes, target, ()).smallest.own_bytes
+
+
+def _search(data: TapeData, program: Program, sizes: Sizes, target: Target, keep: Sequence[str]) -> PlanSearch:
+    graph = lower_program(data, program, sizes, keep)
+    for _, rewrite in passes(target)[:-1]:
+        rewrite(graph)
+    return PlanSearch(graph, target, _finish)
+
+
+def _finish(graph: Graph, target: Target) -> Plan:
+    _, last_pass = passes(target)[-1]
+    last_pass(own := replace(graph, nodes=list(graph.nodes), owners={}))
+    return plan_graph(own, target)
+
+
+def plan_graph(graph: Graph, target: Target) -> Plan:
+    """Select the steps of a graph that has been through the passes, and place its buffers."""
+    planner = planner_of(target)
+    if limit := planner.largest_buffer:
+        largest = max((buffer.nbytes for node in graph.nodes for buffer in (*node.reads, *node.writes)), default=0)
+        if largest > max(limit.default, limit.value):
+            raise limit.refusal(f"out of memory: program {graph.program!r} has a tensor of {largest:,} bytes")
+    nodes = [node for node in graph.nodes if not is_redundant(node, graph)]
+    selected, shared = planner.select_steps(nodes, target), {*graph.owners, *graph.owners.values()}
+    packed = constant_buffers(selected, graph.roots | shared) if _packs(target) else set()
     packing = [step for step in selected if not packed.isdisjoint(step.writes)]
     steps = [step for step in selected if packed.isdisjoint(step.writes)]
     lifetimes = {
-        owner: (history[0][0], history[-1][0])
-        for owner, history in tenants(graph, steps, owners).items()
-        if not isinstance(owner, Home) and owner not in packed
+        owner: (uses[0][0], uses[-1][0])
+        for owner, uses in buffer_uses(graph, steps).items()
+        if not isinstance(owner, PersistentBuffer) and owner not in packed
     }
     offsets, arena_bytes = arena.place(lifetimes, target.guard_bytes)
-    return Plan(target, graph, steps, owners, offsets, arena_bytes, packing)
+    return Plan(target, graph, steps, offsets, arena_bytes, packing)
 
 
-def _check_largest_buffer(program: Program, graph: Graph) -> None:
-    """A GPU takes a launch for every 2**31 elements, so merely planning for an absurd tensor would never end."""
-    largest = max((buffer.nbytes for node in graph.nodes for buffer in (*node.reads, *node.writes)), default=0)
-    if largest > max(GPU_BYTES.default, GPU_BYTES.value):
-        raise GPU_BYTES.refusal(f"out of memory: program {program.name!r} has a tensor of {largest:,} bytes")
+def _decompose(graph: Graph, kept: frozenset[str]) -> None:
+    def parts(node: Node) -> list[Node]:
+        if isinstance(node, Composite) and node.kernel not in kept:
+            return [part for member in node.decompose() for part in parts(member)]
+        return [node]
+
+    graph.nodes = [part for node in graph.nodes for part in parts(node)]
 
 
-def tenants(
-    graph: Graph, steps: Sequence[Step], owners: Mapping[Buffer, Buffer]
-) -> dict[Buffer, list[tuple[int, Buffer]]]:
-    """When each owner of memory is used, and by which buffer. Time 0 is before the first step."""
+def buffer_uses(graph: Graph, steps: Sequence[Step]) -> dict[Buffer, list[tuple[int, Buffer]]]:
+    """For each owner of memory, when it is used and under which alias. Time 0 is before the first step."""
     before = [view.buffer for view in graph.inputs.values()]
-    histories = defaultdict(list)
+    uses = defaultdict(list)
     for time, buffers in enumerate([before, *([*step.reads, *step.writes] for step in steps), graph.returned]):
         for buffer in buffers:
-            histories[owners.get(buffer, buffer)].append((time, buffer))
-    return histories
+            uses[graph.owners.get(buffer, buffer)].append((time, buffer))
+    return uses

@@ -10,7 +10,7 @@ import numpy as np
 from tapegraph.opcodes.dtypes import DTYPE_BY_NAME, DType
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.operands import Ref
-from tapegraph.opcodes.sizes import BATCH, BATCH_NAME, Dim, Shape, Size
+from tapegraph.opcodes.sizes import BATCH_NAME, Dim, Shape, Size, named_size
 
 Axes: TypeAlias = int | Sequence[int] | None
 SizeLike: TypeAlias = Dim | str
@@ -45,10 +45,10 @@ def as_float(value: Any, what: str) -> float:
 def as_size(size: Any, what: str = "a size") -> Dim:
     if isinstance(size, Size):
         return size
-    if isinstance(size, str) and size == BATCH_NAME:
-        return BATCH
+    if isinstance(size, str) and size.isidentifier():
+        return named_size(size)
     if size is None or isinstance(size, str):
-        raise ShapeError(f"{what} must be a whole number or {BATCH_NAME!r}, not {size!r}")
+        raise ShapeError(f"{what} must be a whole number or a name such as {BATCH_NAME!r}, not {size!r}")
     return as_int(size, what)
 
 
@@ -63,6 +63,8 @@ def as_shape(sizes: Any) -> Shape:
 
 def as_axis(axis: Any, of: Ref, rank: int | None = None) -> int:
     """A negative axis counts from the end. ``rank`` is that of the result, if it has more axes."""
+    if isinstance(axis, bool | np.bool_):
+        raise ShapeError(f"an axis must be a whole number, not {axis}: give an option such as keepdim by its name")
     index, rank = as_int(axis, "an axis"), of.rank if rank is None else rank
     if not -rank <= index < rank:
         raise ShapeError(f"axis {index} is out of range for {of}")
@@ -72,9 +74,8 @@ def as_axis(axis: Any, of: Ref, rank: int | None = None) -> int:
 def as_axes(axes: Axes, of: Ref) -> tuple[int, ...]:
     """Sorted. As in PyTorch, None and an empty list mean all axes, and a scalar has an axis 0 and -1."""
     listed = [] if axes is None else unpacked([axes])
-    if not of.rank and all(axis in (0, -1) for axis in listed):
-        return ()
-    return tuple(sorted(as_axis(axis, of) for axis in listed or range(of.rank)))
+    found = tuple(sorted(as_axis(axis, of, max(1, of.rank)) for axis in listed or range(of.rank)))
+    return found if of.rank else ()
 
 
 def as_choice(value: Any, choices: Sequence[str], what: str) -> int:

@@ -1,17 +1,21 @@
 """Derives a backward pass from recorded commands, and keeps track of the gradients."""
 
+import warnings
+from collections.abc import Collection, Sequence
 from heapq import heappop, heappush
 
 import numpy as np
 
-from tapegraph.opcodes.dart.memory import AddInto, Fill, ZeroGrad
+from tapegraph.opcodes.dart.memory import AddInto, Copy, Fill, ZeroGrad
 from tapegraph.opcodes.dtypes import FLOAT32
 from tapegraph.opcodes.errors import TapeError
 from tapegraph.opcodes.instruction import AnyInstruction, Instruction
 from tapegraph.opcodes.native.memory import Full
 from tapegraph.opcodes.operands import Ref, Role
-from tapegraph.opcodes.tape_data import GRADIENT_SUFFIX, Kind, Phase
+from tapegraph.opcodes.tape_data import GRADIENT_SUFFIX, Kind, Phase, listing
+from tapegraph.partial_gradients import PartialGradient, PartialGradients
 from tapegraph.recorder import Differentiable, Recorder
+from tapegraph.training_notes import training_notes
 
 
 def _gradient_ref(ref: Ref) -> Ref:
@@ -22,8 +26,10 @@ def gradient_of(recorder: Recorder, ref: Ref) -> Ref | None:
     """The gradient as it stands: this program's own, or else one that accumulates across runs."""
     gradient, state = _gradient_ref(ref), recorder.gradients
     if ref.id in state.present:
+        state.taken_over.clear()
+        state.left_over.pop(ref.id, None)
         return gradient
-    accumulated = recorder.ledger.data.tensors.get(gradient.id)
+    accumulated = recorder.builder.data.tensors.get(gradient.id)
     untouched = gradient.id not in recorder.tensors and ref.id not in state.shared
     if accumulated is None or accumulated.ref != gradient or not untouched:
         return None
@@ -32,7 +38,8 @@ def gradient_of(recorder: Recorder, ref: Ref) -> Ref | None:
     return gradient
 
 
-def discard_gradient(recorder: Recorder, ref: Ref) -> None:
+def discard_gradient(recorder: Recorder, ref: Ref) -> bool:
+    """Returns whether there was one."""
     gradient, state = gradient_of(recorder, ref), recorder.gradients
     if gradient is not None:
         state.present.remove(ref.id)
@@ -40,16 +47,52 @@ def discard_gradient(recorder: Recorder, ref: Ref) -> None:
             recorder.emit(ZeroGrad(y=gradient))
         else:
             state.spent.add(ref.id)
+    return gradient is not None
 
 
 def record_backward(recorder: Recorder, root: Ref, seed: Ref | None, accumulate: bool) -> None:
     if not recorder.requires_grad(root.id):
         raise TapeError(f"{root} depends on no parameter, and on no input with requires_grad=True")
-    backward = _BackwardPass(recorder, accumulate)
-    backward.seed(root, seed)
-    backward.walk()
-    backward.commit()
+    for note in training_notes(recorder.builder.data):
+        warnings.warn(note, stacklevel=3)
+    reached = _BackwardPass(recorder, accumulate).run([(root, seed)])
+    # To differentiate a called program's loss is to redo that program's backward pass, and not to double it.
+    _drop_copies(recorder, recorder.gradients.taken_over, reached)
+    # A GAN's generator step leaves such gradients in the critic, and saved programs may not show their zero_grad().
+    if replaced := _drop_copies(recorder, recorder.gradients.left_over, reached):
+        warnings.warn(
+            f"backward() replaces the gradients of {listing(replaced)} that a called program's step() left unused: "
+            "to say so, call zero_grad() before it; to add to them, record it before the call",
+            stacklevel=3,
+        )
     recorder.loss = root.id
+
+
+def _drop_copies(recorder: Recorder, copies: dict[str, dict[int, Ref]], reached: Collection[str]) -> list[str]:
+    """Zero what was taken over from called programs under the ids that were reached, and return those ids."""
+    found = [each for each in copies if each in reached]
+    for each in found:
+        for position, copy in copies.pop(each).items():
+            recorder.rewrite(position, ZeroGrad(y=copy))
+    return found
+
+
+def take_over_gradients(
+    recorder: Recorder, gradients: Sequence[tuple[Ref, Ref]], loss: Ref | None, stepped: bool
+) -> None:
+    """Go on with a called program's backward pass, given tensors of this program and what it found for each."""
+    seeds, copies = [], {}
+    with recorder.section(Phase.BACKWARD):
+        for owner, gradient in gradients:
+            copy = recorder.emit(Copy(x=gradient, y=recorder.temporary(*gradient.type))).y
+            copies[recorder.last_position] = copy
+            seeds.append((owner, copy))
+            if stepped and recorder.kind(owner.id) is Kind.PARAMETER:
+                recorder.gradients.left_over.setdefault(owner.id, {})[recorder.last_position] = copy
+    _BackwardPass(recorder, accumulate=False).run(seeds)
+    if loss is not None:
+        recorder.loss = loss.id
+        recorder.gradients.taken_over.setdefault(loss.id, {}).update(copies)
 
 
 class _BackwardPass:
@@ -66,7 +109,17 @@ class _BackwardPass:
         self._reached: set[str] = set()
         self._gradients: dict[str, Ref] = {}
         self._commands: list[tuple[Instruction, str]] = []
+        self._partial = PartialGradients(recorder, lambda *command: self._commands.append(command))
         self._forward: Differentiable | None = None
+
+    def run(self, roots: Sequence[tuple[Ref, Ref | None]]) -> Collection[str]:
+        """Record the pass from these roots and their seeds. Returns the ids that it gave a gradient."""
+        for root, seed in roots:
+            self._seed(root, seed)
+        self._walk()
+        self._partial.flush()
+        self._commit()
+        return self._gradients.keys()
 
     def wants(self, operand: Ref) -> bool:
         return self._forward is not None and operand.id in self._forward.wanted
@@ -84,6 +137,8 @@ class _BackwardPass:
             for position in self._recorder.writers.get(operand.id, ()):
                 heappush(self._pending, -position)
         gradient = self._gradients[operand.id] = _gradient_ref(operand)
+        if self._spent.get(operand.id):  # A command that waits may still have to read what is about to be zeroed.
+            self._partial.flush()
         if self._spent.get(operand.id, operand.id in self._state.spent):
             self._spent[operand.id] = False
             self.emit(ZeroGrad(y=gradient))
@@ -100,10 +155,14 @@ class _BackwardPass:
                         f"the gradient of {self._forward.instruction.name} needs {ref}, which has since been "
                         "overwritten by copy_, out= or an optimizer's step: call backward() before that"
                     )
-        self._commands.append((instruction, self._recorder.scope if self._forward is None else self._forward.scope))
+        scope = self._recorder.scope if self._forward is None else self._forward.scope
+        if isinstance(instruction, PartialGradient):
+            self._partial.add(instruction, scope)
+        else:
+            self._commands.append((instruction, scope))
         return instruction
 
-    def seed(self, root: Ref, seed: Ref | None) -> None:
+    def _seed(self, root: Ref, seed: Ref | None) -> None:
         first = root.id not in self._state.present and not self._persists(root.id)
         gradient = self.into(root)
         if seed is None:
@@ -112,7 +171,7 @@ class _BackwardPass:
         if seed is not gradient:
             self.emit(AddInto(src=seed, dst=gradient))
 
-    def walk(self) -> None:
+    def _walk(self) -> None:
         """From the last command to the first, past those that the root does not depend on."""
         done = len(self._recorder.history)
         while self._pending:
@@ -127,12 +186,14 @@ class _BackwardPass:
         overwritten = {ref.id for ref in instruction.refs(Role.WRITE)}
         if clash := overwritten.intersection(ref.id for ref in instruction.refs(Role.READ)):
             raise TapeError(f"{instruction.name} has no gradient where it overwrites its own input {min(clash)!r}")
+        for ref in instruction.writes:
+            self._partial.flush(_gradient_ref(ref).id)
         self._forward = forward
         instruction.gradient(self)
         self._spent |= dict.fromkeys(overwritten & self._reached, True)
         self._reached -= overwritten
 
-    def commit(self) -> None:
+    def _commit(self) -> None:
         recorder = self._recorder
         for tensor_id, gradient in self._gradients.items():
             if not self._persists(tensor_id):
@@ -140,8 +201,8 @@ class _BackwardPass:
                 continue
             self._state.shared.add(tensor_id)
             recorder.tensors.pop(gradient.id, None)
-            if gradient.id not in recorder.ledger.data.tensors:
-                recorder.ledger.persist(gradient.id, np.zeros(gradient.sizes, gradient.dtype), Kind.OPTIMIZER)
+            if gradient.id not in recorder.builder.data.tensors:
+                recorder.builder.persist(gradient.id, np.zeros(gradient.sizes, gradient.dtype), Kind.OPTIMIZER)
         self._state.present.update(self._gradients)
         self._state.spent.difference_update(self._spent)
         self._state.spent.update(tensor_id for tensor_id, spent in self._spent.items() if spent)

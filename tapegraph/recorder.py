@@ -12,18 +12,23 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tapegraph.ledger import GENERATED_PREFIX, Ledger
 from tapegraph.opcodes.codec import encode
 from tapegraph.opcodes.dart.memory import Copy
 from tapegraph.opcodes.dtypes import FLOATS, INT64, DType
 from tapegraph.opcodes.errors import TapeError
 from tapegraph.opcodes.instruction import AnyInstruction, Instruction
 from tapegraph.opcodes.limits import COMMANDS
+from tapegraph.opcodes.native.memory import Assign, Permute
 from tapegraph.opcodes.operands import NEW, Ref, Role
-from tapegraph.opcodes.sizes import Dim
+from tapegraph.opcodes.sizes import Dim, Shape, Size
 from tapegraph.opcodes.tape_data import Declaration, Kind, Phase, Program, Section
+from tapegraph.tape_builder import GENERATED_PREFIX, TapeBuilder
 
 _ACTIVE: ContextVar[Recorder | None] = ContextVar("the innermost recording", default=None)
+_GRAD_ENABLED: ContextVar[bool] = ContextVar("whether gradients pass through what is recorded", default=True)
+
+# In a program's metadata: the tensors whose gradients ``zero_grad`` dropped for good, which no command shows.
+DISCARDED_KEY = "discarded_gradients"
 
 
 class Holder(Protocol):
@@ -49,18 +54,24 @@ class Differentiable(NamedTuple):
 
 @dataclass
 class GradientState:
-    """Sets of tensor ids, by the state of their gradients in this program."""
+    """Tensor ids, by the state of their gradients in this program."""
 
     present: set[str] = field(default_factory=set)
     # Used up: zeroed before anything is added. Until then ``keep`` can still return them.
     spent: set[str] = field(default_factory=set)
     # Held in a persistent tensor.
     shared: set[str] = field(default_factory=set)
+    # Dropped by ``zero_grad`` at some point.
+    discarded: set[str] = field(default_factory=set)
+    # By a called program's loss: the commands that took over its gradients, by position, while nothing has read those.
+    taken_over: dict[str, dict[int, Ref]] = field(default_factory=dict)
+    # The same by parameter, for gradients that a called program left unused although it stepped an optimizer.
+    left_over: dict[str, dict[int, Ref]] = field(default_factory=dict)
 
 
 class Recorder:
-    def __init__(self, ledger: Ledger, name: str) -> None:
-        self.ledger = ledger
+    def __init__(self, builder: TapeBuilder, name: str) -> None:
+        self.builder = builder
         self.name = name
         self.tensors: dict[str, Declaration] = {}
         self.outputs: dict[str, Output] = {}
@@ -73,8 +84,11 @@ class Recorder:
         # The parameters that each optimizer, by name, has stepped in this program.
         self.optimizers: dict[str | None, set[str]] = {}
         self._requires_grad: dict[str, bool] = {}
+        # What was computed under ``no_grad``.
+        self.untracked: set[str] = set()
         self._holders: defaultdict[str, list[Holder]] = defaultdict(list)
         self._commands: list[tuple[bytes, Phase, str]] = []
+        self._sizes: dict[Size, int] = {}
         self._most_commands = COMMANDS.value
         self._phase = Phase.FORWARD
         self._scope: str | None = None
@@ -82,7 +96,7 @@ class Recorder:
 
     @property
     def scope(self) -> str:
-        return "/".join(self.ledger.scopes) if self._scope is None else self._scope
+        return "/".join(self.builder.scopes) if self._scope is None else self._scope
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -112,10 +126,10 @@ class Recorder:
         return ref
 
     def temporary(self, shape: Sequence[Dim], dtype: DType) -> Ref:
-        return self.declare(f"{GENERATED_PREFIX}{self.ledger.fresh_number()}", shape, dtype)
+        return self.declare(f"{GENERATED_PREFIX}{self.builder.fresh_number()}", shape, dtype)
 
     def kind(self, tensor_id: str) -> Kind:
-        return (self.tensors.get(tensor_id) or self.ledger.data.tensors[tensor_id]).kind
+        return (self.tensors.get(tensor_id) or self.builder.data.tensors[tensor_id]).kind
 
     def requires_grad(self, tensor_id: str) -> bool:
         return self._requires_grad.get(tensor_id, False) or self.kind(tensor_id) is Kind.PARAMETER
@@ -144,7 +158,9 @@ class Recorder:
         if len(self._commands) >= self._most_commands:
             raise COMMANDS.refusal(f"program {self.name!r} has too many commands")
         instruction = self.complete(instruction)
-        encoded = encode(instruction)
+        if self.untracked or not _GRAD_ENABLED.get():
+            instruction = self._with_detached_operands(instruction)
+        encoded = encode(instruction, self._sizes)
         for ref in instruction.writes:
             if holders := self._holders.pop(ref.id, None):
                 saved = self.emit(Copy(x=ref, y=self.temporary(ref.shape, ref.dtype))).y
@@ -155,8 +171,42 @@ class Recorder:
         self._track(instruction)
         return instruction
 
+    def _with_detached_operands(self, instruction: AnyInstruction) -> AnyInstruction:
+        """A value is detached where it leaves ``no_grad``, as a program that calls this one sees only its commands."""
+        if self._phase is not Phase.FORWARD or instruction.stops_gradient:
+            return instruction
+        leaving = [ref for ref in instruction.refs(Role.READ) if ref.dtype in FLOATS]
+        if _GRAD_ENABLED.get():
+            leaving = [ref for ref in leaving if ref.id in self.untracked]
+        elif not any(self.kind(ref.id).persistent for ref in instruction.writes):
+            return instruction
+        detached = {ref: self.emit(Assign(x=ref, y=self.temporary(*ref.type))).y for ref in dict.fromkeys(leaving)}
+        renamed = instruction.renamed(lambda ref: detached.get(ref, ref))
+        return instruction.replace(**{name: getattr(renamed, name) for name, _ in instruction.named_refs(Role.READ)})
+
+    def with_shape(self, ref: Ref, shape: Shape) -> Ref:
+        """The tensor under a shape that may be equal to its own. A run in which the two differ is refused."""
+        if ref.shape == shape:
+            return ref
+        return self.emit(Permute(x=ref, y=self.temporary(shape, ref.dtype), axes=tuple(range(ref.rank)))).y
+
+    @property
+    def last_position(self) -> int:
+        return len(self._commands) - 1
+
+    def rewrite(self, position: int, instruction: Instruction) -> None:
+        """Replace a command outside the forward phase by one that writes the same ids."""
+        self._commands[position] = (encode(instruction, self._sizes), *self._commands[position][1:])
+
     def _track(self, instruction: Instruction) -> None:
         passes_gradient = self._phase is Phase.FORWARD and not instruction.stops_gradient
+        if passes_gradient and not _GRAD_ENABLED.get():
+            passes_gradient = False
+            self.untracked.update(
+                ref.id for ref in instruction.writes if ref.id in self.tensors and ref.dtype in FLOATS
+            )
+        elif self.untracked:
+            self.untracked.difference_update(ref.id for ref in instruction.writes)
         wanted = frozenset(ref.id for ref in instruction.reads if passes_gradient and self.requires_grad(ref.id))
         for ref in instruction.writes:
             self.versions[ref.id] += 1
@@ -169,7 +219,8 @@ class Recorder:
 
     def finish(self) -> Program:
         runs = groupby(self._commands, key=lambda command: command[1:])
-        return Program(
+        discarded = sorted(self.gradients.discarded - self.gradients.present - self.gradients.shared)
+        program = Program(
             self.name,
             b"".join(encoded for encoded, _, _ in self._commands),
             tuple(Section(sum(len(command[0]) for command in run), *label) for label, run in runs),
@@ -177,8 +228,22 @@ class Recorder:
             {name: tensor for name, tensor in self.tensors.items() if tensor.kind is Kind.INPUT or self.versions[name]},
             {name: output._ref.id for name, output in self.outputs.items()},
             self.loss,
-            run_counter(self.ledger, self.name) if self._counts_runs else None,
+            run_counter(self.builder, self.name) if self._counts_runs else None,
+            tuple(self._sizes),
+            metadata={DISCARDED_KEY: discarded} if discarded else {},
         )
+        program.check_sizes_are_determined()
+        return program
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """No gradient passes through the results of this block, or of a function that ``@no_grad()`` decorates."""
+    token = _GRAD_ENABLED.set(False)
+    try:
+        yield
+    finally:
+        _GRAD_ENABLED.reset(token)
 
 
 def active_recorder(what: str) -> Recorder:
@@ -189,11 +254,11 @@ def active_recorder(what: str) -> Recorder:
     return recorder
 
 
-def run_counter(ledger: Ledger, program: str) -> str:
+def run_counter(builder: TapeBuilder, program: str) -> str:
     """The id of a program's run counter, which is created if it has none."""
-    replaced = ledger.data.programs.get(program)
+    replaced = builder.data.programs.get(program)
     if replaced is not None and replaced.counter is not None:
         return replaced.counter
     candidates = (f"{program}.runs" + "_" * attempt for attempt in count())
-    tensor_id = next(name for name in candidates if name not in ledger.data.tensors)
-    return ledger.persist(tensor_id, np.zeros((), INT64), Kind.COUNTER).id
+    tensor_id = next(name for name in candidates if name not in builder.data.tensors)
+    return builder.persist(tensor_id, np.zeros((), INT64), Kind.COUNTER).id

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tapegraph.files.atomic import PathLike
 from tapegraph.opcodes.dtypes import Array
-from tapegraph.runtime.devices import choose_target
 from tapegraph.runtime.executor import Executor
+from tapegraph.self_test.trust import trusted_target
 from tapegraph.tape import Tape, data_of, tape_of
 
 if TYPE_CHECKING:
@@ -20,7 +20,11 @@ class Session:
     """A snapshot of a tape on a device. It has its own copy of the persistent tensors.
 
     ``device`` is ``"auto"``, ``"cpu"``, ``"cuda"``, ``"cuda:N"`` or ``"reference"``. ``threads`` is for
-    the CPU, and defaults to the cores that the process may use.
+    the CPU, and defaults to the cores that the process may use. ``allow_tf32`` lets a GPU round the operands of large
+    products to TF32. Without ``allow_winograd``, every convolution is a direct sum. With ``memory_limit``, in bytes or
+    as in ``"2GiB"``, the session allocates no more, and recomputes activations to fit.
+
+    A GPU must pass a self-test on its first use: if it fails, ``"auto"`` warns and takes the CPU.
 
     With ``comm``, a communicator of mpi4py, every rank makes a session of the same tape. A program that trains is
     then run by all ranks together, each on its own slice of the batch.
@@ -34,14 +38,23 @@ class Session:
         allow_tf32: bool = False,
         *,
         comm: MPI.Intracomm | None = None,
+        allow_winograd: bool = True,
+        memory_limit: int | str | None = None,
     ) -> None:
+        data = data_of(tape)
+        switches: dict[str, Any] = {
+            "allow_tf32": allow_tf32,
+            "allow_winograd": allow_winograd,
+            "memory_limit": memory_limit,
+        }
         if comm is None:
-            self._executor = Executor(data_of(tape), choose_target(device, threads, allow_tf32))
+            self._executor = Executor(data, trusted_target(device, threads, **switches))
         else:
             from tapegraph.distributed.executor import SharedExecutor
-            from tapegraph.distributed.launch import ranks_of
+            from tapegraph.distributed.launch import ranks_of, shared_target
 
-            self._executor = SharedExecutor(data_of(tape), ranks_of(comm), device, threads, allow_tf32)
+            ranks = ranks_of(comm)
+            self._executor = SharedExecutor(data, ranks, shared_target(ranks, device, threads, **switches))
         self._close = weakref.finalize(self, self._executor.close)
         self._close.atexit = False  # Another thread may still be running, and the process frees it all anyway.
 

@@ -9,19 +9,21 @@ from typing import Any, TypeVar
 
 from tapegraph.arguments import SizeLike, as_choice, as_dtype, as_int, as_shape
 from tapegraph.files.atomic import PathLike
-from tapegraph.files.export import export_slim_tape, export_suffix, export_weights, exported_program
+from tapegraph.files.export import export_slim_tape, export_suffix, export_weights, exported_program, exported_weights
 from tapegraph.files.tape_file import read_tape, write_tape
 from tapegraph.files.weights import matched_weights
-from tapegraph.ledger import Ledger, check_name
 from tapegraph.nn.module import Module
 from tapegraph.nn.registration import register
+from tapegraph.onnx.exporter import export_onnx
 from tapegraph.opcodes.buffer import CommandBuffer
-from tapegraph.opcodes.dtypes import FLOATS
+from tapegraph.opcodes.dtypes import FLOATS, Array
 from tapegraph.opcodes.errors import ShapeError, TapeError
 from tapegraph.opcodes.tape_data import Kind, Phase, TapeData
 from tapegraph.recorder import Output, Recorder
 from tapegraph.reuse import inline_program
 from tapegraph.runtime.arrays import as_tensor_value
+from tapegraph.step_counts import assign_step_counts
+from tapegraph.tape_builder import TapeBuilder, check_name
 from tapegraph.tensor import Tensor, recorder_of
 
 AnyModule = TypeVar("AnyModule", bound=Module)
@@ -31,12 +33,12 @@ class Tape:
     """Persistent tensors and the programs that share them. The seed feeds all random numbers."""
 
     def __init__(self, seed: int = 0) -> None:
-        self._ledger = Ledger(TapeData(as_int(seed, "the seed")))
+        self._builder = TapeBuilder(TapeData(as_int(seed, "the seed")))
 
     @property
     def programs(self) -> list[str]:
         """The names of the recorded programs."""
-        return list(self._ledger.data.programs)
+        return list(self._builder.data.programs)
 
     def parameter(self, id: str, value: Any) -> Tensor:
         """Add a trainable tensor, with a copy of the value."""
@@ -48,53 +50,54 @@ class Tape:
 
     def add(self, module: AnyModule, prefix: str = "") -> AnyModule:
         """Register a module's parameters and buffers under PyTorch's names, behind ``prefix.``, and return it."""
-        register(self._ledger, module, prefix)
+        register(self._builder, module, prefix)
         return module
 
     def tensor(self, id: str) -> Tensor:
         """Find a persistent tensor."""
-        return Tensor(self._ledger, self._ledger.data.persistent(id).ref)
+        return Tensor(self._builder, self._builder.data.persistent(id).ref)
 
     def parameters(self, glob: str = "*") -> list[Tensor]:
         """The trainable tensors whose ids match, in the order of their creation."""
-        tensors = self._ledger.data.tensors.values()
+        tensors = self._builder.data.tensors.values()
         return [self.tensor(each.id) for each in tensors if each.kind is Kind.PARAMETER and fnmatchcase(each.id, glob)]
 
     @contextmanager
     def record(self, name: str) -> Iterator[None]:
         """Record the block's operations as a program. If the block raises, the tape stays as it was."""
-        ledger = self._ledger
+        builder = self._builder
         check_name(name, "a program's name")
-        if ledger.recorder is not None:
-            raise TapeError(f"cannot record {name!r} inside the recording of {ledger.recorder.name!r}")
-        before = ledger.data.copy(), ledger.next_number
-        ledger.recorder = recorder = Recorder(ledger, name)
+        if builder.recorder is not None:
+            raise TapeError(f"cannot record {name!r} inside the recording of {builder.recorder.name!r}")
+        before = builder.data.copy(), builder.next_number
+        builder.recorder = recorder = Recorder(builder, name)
         try:
             with recorder.activated():
                 yield
-            ledger.data.programs[name] = recorder.finish()
+            builder.data.programs[name] = recorder.finish()
+            assign_step_counts(builder, name, before[0])
         except BaseException:
-            ledger.data, ledger.next_number = before
+            builder.data, builder.next_number = before
             raise
         finally:
-            ledger.recorder = None
+            builder.recorder = None
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
         """Label the block's commands, and their gradients, for reports. Scopes nest."""
         check_name(name, "a scope's name")
-        self._ledger.scopes.append(name)
+        self._builder.scopes.append(name)
         try:
             yield
         finally:
-            self._ledger.scopes.pop()
+            self._builder.scopes.pop()
 
     def input(
         self, name: str, shape: Sequence[SizeLike], dtype: Any = "float32", requires_grad: bool = False
     ) -> Tensor:
-        """Declare an array that every run is given. ``"batch"`` may stand for the size of any axis."""
-        recorder = self._ledger.recording("tape.input")
-        self._ledger.check_new_id(name, persistent=False)
+        """Declare an array that every run is given. A name, such as ``"batch"``, leaves an axis's size free."""
+        recorder = self._builder.recording("tape.input")
+        self._builder.check_new_id(name, persistent=False)
         if requires_grad and as_dtype(dtype) not in FLOATS:
             raise ShapeError(f"the input {name!r} is {as_dtype(dtype)}, and only floats have gradients")
         return Tensor(recorder, recorder.declare_input(name, as_shape(shape), as_dtype(dtype), requires_grad))
@@ -105,7 +108,7 @@ class Tape:
         check_name(name, "an output's name")
         if name in recorder.outputs:
             raise TapeError(f"program {recorder.name!r} already has an output {name!r}")
-        recorder.outputs[name] = Output(tensor._ref)
+        recorder.outputs[name] = Output((tensor.detach() if tensor.id in recorder.untracked else tensor)._ref)
         recorder.hold_value(recorder.outputs[name])
 
     def call(
@@ -117,7 +120,7 @@ class Tape:
         recorder = self._recording("tape.call", *inputs.values())
         refs = inline_program(
             recorder,
-            self._ledger.data.program(program),
+            self._builder.data.program(program),
             {name: tensor._ref for name, tensor in inputs.items()},
             [outputs] if isinstance(outputs, str) else outputs,
         )
@@ -129,7 +132,7 @@ class Tape:
 
     def commands(self, program: str, phase: str | None = None) -> CommandBuffer:
         """A program's bytes, or those of its ``"forward"``, ``"backward"`` or ``"update"`` commands."""
-        recorded = self._ledger.data.program(program)
+        recorded = self._builder.data.program(program)
         if phase is not None:
             as_choice(phase, [each.value for each in Phase], "the phase")
         pieces, start = [], 0
@@ -144,12 +147,16 @@ class Tape:
         write_tape(path, data_of(self))
 
     def load_weights(self, path_or_mapping: PathLike | Mapping[str, Any]) -> None:
-        """Replace all parameters and state, by id, from a .safetensors or .npz file or a dict of arrays.
+        """Replace all parameters and state, by id, from a .safetensors or .npz file, an index of shards or a dict.
 
         If any is missing, extra or misshapen, the error names them and nothing changes.
         """
         data = data_of(self)
         data.values.update(matched_weights(data, path_or_mapping))
+
+    def state_dict(self, program: str | None = None) -> dict[str, Array]:
+        """Copies of the weights that ``export`` writes: the whole tape's, or those that one program uses."""
+        return {name: array.copy() for name, array in exported_weights(data_of(self), program).items()}
 
     def export(self, path: PathLike, program: str | None = None) -> None:
         """Write, by the path's extension, ONNX, weights, or a .tape with one program and only the tensors it uses.
@@ -159,26 +166,24 @@ class Tape:
         data = data_of(self)
         match export_suffix(path):
             case ".onnx":
-                from tapegraph.onnx.exporter import export_onnx  # It imports this module.
-
-                export_onnx(self, exported_program(data, program), path)
+                export_onnx(data, exported_program(data, program), path)
             case ".tape":
                 export_slim_tape(data, path, exported_program(data, program))
             case _:
                 export_weights(data, path, program)
 
     def __repr__(self) -> str:
-        return f"<Tape with {len(self._ledger.data.tensors)} persistent tensors and the programs {self.programs}>"
+        return f"<Tape with {len(self._builder.data.tensors)} persistent tensors and the programs {self.programs}>"
 
     def _persist(self, tensor_id: str, value: Any, kind: Kind) -> Tensor:
-        self._ledger.check_new_id(tensor_id, persistent=True)
+        self._builder.check_new_id(tensor_id, persistent=True)
         array = as_tensor_value(value, f"the value of {tensor_id!r}", trainable=kind is Kind.PARAMETER)
         if kind is Kind.PARAMETER and array.dtype not in FLOATS:
             raise ShapeError(f"the parameter {tensor_id!r} is {array.dtype}, and only floats can be trained")
-        return Tensor(self._ledger, self._ledger.persist(tensor_id, array, kind))
+        return Tensor(self._builder, self._builder.persist(tensor_id, array, kind))
 
     def _recording(self, what: str, *tensors: Tensor) -> Recorder:
-        recorder = self._ledger.recording(what)
+        recorder = self._builder.recording(what)
         for tensor in tensors:
             if recorder_of(tensor) is not recorder:
                 raise TapeError(f"{what}: {tensor.id!r} belongs to another tape")
@@ -188,14 +193,14 @@ class Tape:
 def data_of(tape: Tape) -> TapeData:
     if not isinstance(tape, Tape):
         raise TapeError(f"expected a Tape, not {type(tape).__name__}: open a file with tapegraph.load(path)")
-    if (recorder := tape._ledger.recorder) is not None:
+    if (recorder := tape._builder.recorder) is not None:
         raise TapeError(f"the program {recorder.name!r} is still being recorded: end its `with` block first")
-    return tape._ledger.data
+    return tape._builder.data
 
 
 def tape_of(data: TapeData) -> Tape:
     tape = Tape()
-    tape._ledger = Ledger(data)
+    tape._builder = TapeBuilder(data)
     return tape
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, NoReturn, Self, TypeAlias
@@ -11,24 +12,26 @@ from typing import Any, NoReturn, Self, TypeAlias
 import numpy as np
 
 from tapegraph import autograd
-from tapegraph.arguments import Axes, SizeLike, as_axes, as_axis, as_dtype, as_float, as_shape, unpacked
+from tapegraph.arguments import Axes, SizeLike, as_axes, as_axis, as_dtype, as_float, as_shape, as_size, unpacked
 from tapegraph.indexing import resolve_expand, resolve_index, resolve_reshape
-from tapegraph.ledger import Ledger
 from tapegraph.opcodes.dart.functions import Abs
 from tapegraph.opcodes.dart.memory import Copy
-from tapegraph.opcodes.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType
+from tapegraph.opcodes.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType
 from tapegraph.opcodes.errors import ShapeError, TapeError
 from tapegraph.opcodes.instruction import Instruction
 from tapegraph.opcodes.native import arithmetic, choices, reductions
+from tapegraph.opcodes.native.joining import Cat
 from tapegraph.opcodes.native.lookups import IndexSelect
-from tapegraph.opcodes.native.memory import Assign, Cast, Expand, Full, FullSize, Permute, Slice
+from tapegraph.opcodes.native.memory import Arange, Assign, Cast, Expand, Full, FullSize, Permute, Slice
 from tapegraph.opcodes.native.products import Matmul
+from tapegraph.opcodes.native.rounding import FloorDivide, Remainder
 from tapegraph.opcodes.operands import Ref, TensorType
 from tapegraph.opcodes.pointwise import Binary
 from tapegraph.opcodes.sizes import Dim, Shape, Size, element_count
 from tapegraph.opcodes.tape_data import Kind
 from tapegraph.ops.methods import Methods
 from tapegraph.recorder import Recorder
+from tapegraph.tape_builder import TapeBuilder
 
 Scalar: TypeAlias = float | Size
 
@@ -46,11 +49,11 @@ class Tensor(Methods):
     # NumPy's scalars then leave arithmetic with a tensor to the tensor.
     __array_ufunc__ = None
 
-    def __init__(self, owner: Ledger | Recorder, ref: Ref) -> None:
-        """A persistent tensor belongs to the ledger, and any other to one recording."""
+    def __init__(self, owner: TapeBuilder | Recorder, ref: Ref) -> None:
+        """A persistent tensor belongs to the tape's builder, and any other to one recording."""
         self._ref = ref
-        self._ledger = owner if isinstance(owner, Ledger) else owner.ledger
-        self._recorder = None if isinstance(owner, Ledger) else owner
+        self._builder = owner if isinstance(owner, TapeBuilder) else owner.builder
+        self._recorder = None if isinstance(owner, TapeBuilder) else owner
 
     @property
     def id(self) -> str:
@@ -70,15 +73,15 @@ class Tensor(Methods):
 
     @property
     def requires_grad(self) -> bool:
-        recorder = self._recorder or self._ledger.recorder
+        recorder = self._recorder or self._builder.recorder
         if recorder is None:
-            return self._ledger.data.persistent(self.id).kind is Kind.PARAMETER
+            return self._builder.data.persistent(self.id).kind is Kind.PARAMETER
         return recorder.requires_grad(self.id)
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: bool) -> None:
         """While it is false, a parameter is frozen: programs recorded then neither differentiate nor update it."""
-        tensors = self._ledger.data.tensors
+        tensors = self._builder.data.tensors
         declared = tensors.get(self.id) if self._recorder is None else None
         if declared is None or declared.kind not in (Kind.PARAMETER, Kind.FROZEN):
             raise TapeError(
@@ -108,9 +111,10 @@ class Tensor(Methods):
         With ``accumulate``, parameters' gradients persist from run to run until an optimizer uses them.
         """
         recorder = recorder_of(self, grad)
-        if grad is not None and grad._ref.type != self._ref.type:
+        if grad is not None and grad._ref.type.differs_from(self._ref.type):
             raise ShapeError(f"backward: the seed is {grad._ref.type}, but {self.id!r} is {self._ref.type}")
-        autograd.record_backward(recorder, self._ref, optional_ref(grad), accumulate)
+        seed = None if grad is None else recorder.with_shape(grad._ref, self.shape)
+        autograd.record_backward(recorder, self._ref, seed, accumulate)
 
     def detach(self) -> Tensor:
         """The same values, through which no gradient passes."""
@@ -145,14 +149,14 @@ class Tensor(Methods):
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
     def squeeze(self, dim: Axes = None) -> Tensor:
-        axes = as_axes(dim, self._ref)
+        axes = () if isinstance(dim, list | tuple) and not dim else as_axes(dim, self._ref)
         return self.reshape([size for axis, size in enumerate(self.shape) if axis not in axes or size != 1])
 
     def permute(self, *dims: int | tuple[int, ...] | list[int]) -> Tensor:
         return emitted(Permute, x=self, axes=tuple(as_axis(axis, self._ref) for axis in unpacked(dims)))
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
-        first, second = as_axis(dim0, self._ref), as_axis(dim1, self._ref)
+        first, second = (as_axis(dim, self._ref, max(1, self.ndim)) for dim in (dim0, dim1))
         return self.permute([{first: second, second: first}.get(axis, axis) for axis in range(self.ndim)])
 
     @property
@@ -160,18 +164,14 @@ class Tensor(Methods):
         return self.permute(list(reversed(range(self.ndim))))
 
     def __getitem__(self, index: Any) -> Tensor:
-        slices, shape, lookup = resolve_index(self._ref, index, lambda item: isinstance(item, Tensor))
+        slices, shape, lookups = resolve_index(self._ref, index, lambda item: isinstance(item, Tensor))
         starts, steps, lengths = (tuple(each[field] for each in slices) for field in range(3))
-        sliced = emitted(Slice, x=self, y=TensorType(lengths, self.dtype), starts=starts, steps=steps)
+        sliced = self
+        # Lookups that read the tensor itself share one pass over its gradient.
+        if not lookups or slices != [(0, 1, size) for size in self.shape]:
+            sliced = emitted(Slice, x=self, y=TensorType(lengths, self.dtype), starts=starts, steps=steps)
         sliced = sliced if sliced.shape == shape else sliced.reshape(shape)
-        if lookup is None:
-            return sliced
-        axis, positions = lookup
-        if positions.dtype not in (INT32, INT64):
-            raise ShapeError(f"the index {positions.id!r} is {positions.dtype}, not integers: for a mask use tg.where")
-        # One that is too negative stays as it is, so that the error shows it.
-        from_end = (positions < 0) & (positions >= -shape[axis])
-        return emitted(IndexSelect, x=sliced, index=positions + from_end * shape[axis], axis=axis)
+        return _looked_up(sliced, lookups) if lookups else sliced
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.ndim:
@@ -192,6 +192,8 @@ class Tensor(Methods):
     __sub__, __rsub__ = _operator(arithmetic.Subtract), _operator(arithmetic.Subtract, swapped=True)
     __mul__, __rmul__ = _operator(arithmetic.Multiply), _operator(arithmetic.Multiply, swapped=True)
     __truediv__, __rtruediv__ = _operator(arithmetic.Divide), _operator(arithmetic.Divide, swapped=True)
+    __mod__, __rmod__ = _operator(Remainder), _operator(Remainder, swapped=True)
+    __floordiv__, __rfloordiv__ = _operator(FloorDivide), _operator(FloorDivide, swapped=True)
     __rpow__ = _operator(arithmetic.Power, swapped=True)
     __lt__, __gt__ = _operator(choices.Less), _operator(choices.Less, swapped=True)
     __le__, __ge__ = _operator(choices.LessEqual), _operator(choices.LessEqual, swapped=True)
@@ -241,6 +243,7 @@ class Tensor(Methods):
         return NotImplemented  # type: ignore[no-any-return]
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _augmented
+    __imod__ = __ifloordiv__ = _augmented
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise TapeError(f"elements of {self.id!r} cannot be assigned: compute the whole value, and use copy_")
@@ -284,13 +287,13 @@ def optional_ref(tensor: Tensor | None) -> Ref | None:
 
 def recorder_of(first: Tensor, *others: Tensor | None) -> Recorder:
     """The recording in progress, to which all these tensors must belong."""
-    ledger = required(first)._ledger
-    recorder = ledger.recording()
+    builder = required(first)._builder
+    recorder = builder.recording()
     for tensor in (first, *(required(other) for other in others if other is not None)):
-        if tensor._ledger is not ledger:
+        if tensor._builder is not builder:
             raise TapeError(f"{first.id!r} and {tensor.id!r} belong to different tapes")
         if tensor._recorder is None:
-            declared = ledger.data.tensors.get(tensor.id)
+            declared = builder.data.tensors.get(tensor.id)
             if declared is None or declared.ref != tensor._ref:
                 raise TapeError(f"{tensor.id!r} is no longer on the tape: the block that created it failed")
             if tensor.id in recorder.tensors:
@@ -347,5 +350,76 @@ def promote(*operands: Tensor | Scalar, to_float: bool = False) -> list[Tensor]:
 
 
 def binary(kind: type[Binary], left: Tensor | Scalar, right: Tensor | Scalar) -> Tensor:
+    if issubclass(kind, choices.Comparison):
+        left, right = _comparable(left, right)
+        right, left = _comparable(right, left)
     a, b = promote(left, right, to_float=kind.accepts == FLOATS)
     return emitted(kind, a=a, b=b)
+
+
+def _comparable(tensor: Tensor | Scalar, number: Tensor | Scalar) -> tuple[Tensor | Scalar, Tensor | Scalar]:
+    """Operands that compare as these do, although the number may be beyond the tensor's type."""
+    if not isinstance(tensor, Tensor) or not isinstance(number, Real):
+        return tensor, number
+    value: Any = number.item() if isinstance(number, np.generic) else number
+    if tensor.dtype in FLOATS:
+        overflows = tensor.dtype == FLOAT32 and float(np.finfo(FLOAT32).max) < abs(value) < math.inf
+        return tensor.to(FLOAT64) if overflows else tensor, value
+    limits = np.iinfo(INT32 if tensor.dtype == INT32 else INT64)
+    if value < limits.min or value > limits.max:
+        return tensor, math.inf if value > 0 else -math.inf
+    # A float makes the comparison one of float32 values, which cannot tell such integers from their neighbours.
+    if tensor.dtype != BOOL and abs(value) >= 2**24 and not isinstance(value, Integral):
+        return (tensor, int(value)) if value % 1 == 0 else (tensor.to(FLOAT64), value)
+    return tensor, value
+
+
+def with_an_axis(tensor: Tensor) -> Tensor:
+    """PyTorch lets a scalar stand for a vector of one element."""
+    return tensor if required(tensor).ndim else tensor.reshape(1)
+
+
+def integer_tensor(recorder: Recorder, numbers: Sequence[Any], what: str) -> Tensor:
+    """A list of whole numbers or sizes, or of such lists, as int64. Each number takes a command."""
+    items = np.array(numbers, object)
+    if any(isinstance(item, bool | np.bool_) for item in items.flat):
+        raise ShapeError(f"{what} must hold whole numbers, not {numbers!r}: for a mask use tg.where")
+    parts = tuple(filled(recorder, as_size(item, what), INT64, (1,))._ref for item in items.flat)
+    if not parts:
+        return filled(recorder, 0, INT64, items.shape)
+    return Tensor(recorder, recorder.emit(Cat(parts=parts, axis=0)).y).reshape(items.shape)
+
+
+def from_the_start(positions: Tensor, size: Dim) -> Tensor:
+    """Negative positions count from the end. One that is too negative stays as it is, so that the error shows it."""
+    if positions.dtype not in (INT32, INT64):
+        raise ShapeError(f"the index {positions.id!r} is {positions.dtype}, not integers: for a mask use tg.where")
+    return positions + ((positions < 0) & (positions >= -size)) * size
+
+
+def checked_positions(positions: Tensor, size: Dim) -> Tensor:
+    """The same positions as int64. One that is not in ``range(size)`` fails the run."""
+    recorder = recorder_of(positions)
+    numbers = Tensor(recorder, recorder.emit(Arange(y=recorder.temporary((size,), INT64))).y)
+    return emitted(IndexSelect, x=numbers, index=positions, axis=0)
+
+
+def _looked_up(x: Tensor, items: dict[int, Tensor | list[Any]]) -> Tensor:
+    """The indices broadcast. Their axes replace those that they index if these are adjacent, and else go first."""
+    indices = {
+        axis: item if isinstance(item, Tensor) else integer_tensor(recorder_of(x), item, "an index")
+        for axis, item in items.items()
+    }
+    # As in PyTorch, a scalar counts as a number, whose axis is gone before the others are placed.
+    if len(indices) == 1 or not all(index.ndim for index in indices.values()):
+        axis = min(indices, key=lambda axis: indices[axis].ndim)
+        x = emitted(IndexSelect, x=x, index=from_the_start(indices.pop(axis), x.shape[axis]), axis=axis)
+        return _looked_up(x, {each - (each > axis): index for each, index in indices.items()}) if indices else x
+    sizes = [x.shape[axis] for axis in indices]
+    flat, *others = map(checked_positions, map(from_the_start, indices.values(), sizes), sizes)
+    for positions, size in zip(others, sizes[1:], strict=True):
+        flat = flat * size + positions
+    first = min(indices)
+    if max(indices) - first >= len(indices):
+        x, first = x.permute(*indices, *(axis for axis in range(x.ndim) if axis not in indices)), 0
+    return emitted(IndexSelect, x=x.flatten(first, first + len(indices) - 1), index=flat, axis=first)

@@ -12,18 +12,21 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+def blocks(section, language):
+    text = (ROOT / "README.md").read_text("utf-8").split(f"\n## {section}\n")[1].split("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def test_the_examples_train_a_network(tmp_path):
     def python(*arguments):
         return subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, capture_output=True, text=True)
 
-    (script,) = blocks("python")
+    (script,) = blocks("From scratch", "python")
     losses = [float(line) for line in python("-c", script).stdout.split()]
     assert losses[-1] < losses[0] / 4
-    commands = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("tapegraph ")]
+    commands = [
+        line for block in blocks("From scratch", "sh") for line in block.splitlines() if line.startswith("tapegraph ")
+    ]
     for command in commands:
         python("-m", "tapegraph.cli", *shlex.split(command)[1:])
     predicted = np.load(tmp_path / "results.npz")["logits"].argmax(axis=1)
@@ -31,7 +34,7 @@ def test_the_examples_train_a_network(tmp_path):
     assert "CONV2D" in (tmp_path / "cost.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []

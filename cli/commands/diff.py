@@ -1,11 +1,19 @@
 """``tapegraph diff``."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tapegraph.cli.inputs import read_inputs
-from tapegraph.cli.options import DEVICE_HELP, choose_program, file_argument, inputs_option, program_option
+from tapegraph.cli.options import (
+    DEVICE_HELP,
+    arithmetic_options,
+    choose_program,
+    file_argument,
+    inputs_option,
+    program_option,
+)
 from tapegraph.cli.output import say
 from tapegraph.files.tape_file import read_tape
 from tapegraph.reports.difference import describe_difference, first_difference
@@ -20,9 +28,13 @@ from tapegraph.runtime.devices import choose_target
 @inputs_option
 @click.option("--device", required=True, metavar="DEVICE", help=f"The device in doubt: {DEVICE_HELP}")
 @click.option("--against", required=True, metavar="DEVICE", help="The device to compare it with.")
-def command(file: Path, program: str | None, inputs: tuple[str, ...], device: str, against: str) -> None:
+@arithmetic_options
+def command(
+    file: Path, program: str | None, inputs: tuple[str, ...], device: str, against: str, **switches: Any
+) -> None:
     """Name the first command that differs between two devices."""
-    first, second = choose_target(device), choose_target(against)
+    # No self-test: a device that fails it is the one to examine.
+    first, second = choose_target(device, None, **switches), choose_target(against)
     data = read_tape(file)
     chosen = choose_program(data, program, usual="predict")
     given = read_inputs(inputs, data, [chosen])

@@ -7,14 +7,15 @@ import click
 
 from tapegraph.arguments import SizeLike
 from tapegraph.cli import options
-from tapegraph.cli.output import say, summary
+from tapegraph.cli.models import is_onnx
+from tapegraph.cli.output import note, say, summary
+from tapegraph.dart_import import from_commands
 from tapegraph.files.arrays import read_archive
 from tapegraph.files.atomic import reading
-from tapegraph.files.formats import Format, identify
 from tapegraph.onnx.importer import from_onnx
 from tapegraph.opcodes.sizes import BATCH_NAME
-from tapegraph.raw import from_commands
 from tapegraph.tape import Tape, data_of
+from tapegraph.training_notes import training_notes
 
 Shapes = dict[str, list[SizeLike]]
 
@@ -24,9 +25,9 @@ def _shapes(_context: click.Context, _option: click.Parameter, texts: tuple[str,
     for text in texts:
         name, _, listed = text.rpartition("=")
         sizes = [size.strip() for size in listed.split(",")] if listed else []
-        if not name or not all(re.fullmatch(f"{BATCH_NAME}|[0-9]{{1,18}}", size) for size in sizes):
+        if not name or not all(size.isidentifier() or re.fullmatch("[0-9]{1,18}", size) for size in sizes):
             raise click.BadParameter(f"{text!r} is not of the form NAME={BATCH_NAME},3,224,224")
-        shapes[name] = [size if size == BATCH_NAME else int(size) for size in sizes]
+        shapes[name] = [size if size.isidentifier() else int(size) for size in sizes]
     return shapes
 
 
@@ -38,14 +39,14 @@ def _shapes(_context: click.Context, _option: click.Parameter, texts: tuple[str,
     multiple=True,
     callback=_shapes,
     metavar="NAME=batch,3,224,224",
-    help="An ONNX input's sizes, to settle open ones or to free a fixed batch.",
+    help="An ONNX input's sizes, as numbers or names: to fix or rename open ones, or to free a fixed batch.",
 )
 @click.option("--tensors", "pool", type=options.PATH, metavar="POOL", help="The raw tapes' tensors, as an archive.")
 @click.option("-o", "--output", required=True, type=options.PATH, metavar="FILE", help="The tape to write.")
 def command(sources: tuple[Path, ...], shapes: Shapes, pool: Path | None, output: Path) -> None:
     """Make a tape from an ONNX model, or from raw Dart tapes."""
     options.refuse_overwriting(output, *sources, *filter(None, [pool]))
-    if any(map(_is_onnx, sources)):
+    if any(source.suffix.lower() == ".onnx" or is_onnx(source) for source in sources):
         if len(sources) > 1 or pool is not None:
             raise click.UsageError("an ONNX model is imported by itself, with no other file and no --tensors")
         tape = from_onnx(sources[0], shapes)
@@ -56,12 +57,9 @@ def command(sources: tuple[Path, ...], shapes: Shapes, pool: Path | None, output
     else:
         tape = _from_raw_tapes(sources, pool)
     tape.save(output)
+    for each in training_notes(data_of(tape)):
+        note(f"note for training: {each}")
     say(f"{output}: {summary(data_of(tape))}")
-
-
-def _is_onnx(path: Path) -> bool:
-    with reading(path) as file:
-        return path.suffix.lower() == ".onnx" or identify(file) is Format.ONNX
 
 
 def _from_raw_tapes(sources: tuple[Path, ...], pool: Path) -> Tape:

@@ -8,7 +8,7 @@ from tapegraph.opcodes.instruction import opcode
 from tapegraph.opcodes.operands import I32, Acc, In, Out, Ref
 from tapegraph.opcodes.primitives.expr import Expr, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import View, positions, uniform
+from tapegraph.opcodes.primitives.view import View, iota, splat
 from tapegraph.opcodes.rules import require_at_least, require_count
 
 MASKED_SCORE = -10000
@@ -20,7 +20,7 @@ class Causal(DartInstruction):
     seq: I32
 
     def masked(self, emit: Lowering, scores: Ref, fill: float) -> Expr:
-        future = positions([self.seq]) > positions([self.seq, 1])
+        future = iota([self.seq]) > iota([self.seq, 1])
         return where(future, fill, read_as(emit, scores, self.batch * self.heads, self.seq, self.seq))
 
 
@@ -117,5 +117,5 @@ class RopeBackward(Rotary, DartBackward):
     dx: Acc
 
     def lower(self, emit: Lowering) -> None:
-        dx = self.rotated(emit, self.dy, (self.cos, self.sin), -1, uniform(0, self.dtype, self.shape))
+        dx = self.rotated(emit, self.dy, (self.cos, self.sin), -1, splat(0, self.dtype, self.shape))
         emit.accumulate(self.dx, shaped(emit, dx, self.dx))

@@ -9,7 +9,7 @@ from tapegraph.opcodes.native.normalization import mean_over, moments
 from tapegraph.opcodes.operands import F32, Acc, Bool, In, InOut, Out, Ref, Role
 from tapegraph.opcodes.primitives.expr import Expr, sqrt
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import View, uniform
+from tapegraph.opcodes.primitives.view import View, splat
 from tapegraph.opcodes.rules import require_rank
 
 
@@ -90,7 +90,7 @@ class BatchNorm1d(BatchNorm):
     rank = 1
 
     def train(self, emit: Lowering) -> tuple[Expr, Expr]:
-        return self.blend(emit, self.rm, emit.read(self.x)), self.blend(emit, self.rv, uniform(0, self.dtype))
+        return self.blend(emit, self.rm, emit.read(self.x)), self.blend(emit, self.rv, splat(0, self.dtype))
 
 
 @opcode(821, "BATCH_NORM_1D_BACKWARD", gradient_of=BatchNorm1d)

@@ -2,11 +2,13 @@
 
 from tapegraph.opcodes.dart.base import Flat
 from tapegraph.opcodes.dart.flat_data import read_as, shaped
+from tapegraph.opcodes.dtypes import INT64
 from tapegraph.opcodes.instruction import Backward, opcode
+from tapegraph.opcodes.native.randomness import philox
 from tapegraph.opcodes.operands import F32, I32, Acc, In, Out
 from tapegraph.opcodes.primitives.expr import Constant, Expr, Literal, apply, equal, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import positions
+from tapegraph.opcodes.primitives.view import iota
 
 RANDOM_BITS = 24
 
@@ -28,7 +30,8 @@ def _random_bits(seed: Expr, index: Expr) -> Expr:
 class Dropout(Flat):
     """``mask`` is 0 with probability ``rate``, else ``1 / (1 - rate)``; ``y = x * mask``, and 0 where dropped.
 
-    The mask is a hash of ``seed`` and the flat index. Each run after the first adds one to the seed.
+    The mask is a hash of ``seed`` and the flat index. The first run uses ``seed`` itself. A later one uses
+    the first word of Philox4x32-10, with the key (``seed``, 0) and the counter (runs finished, 0, 0, 0).
     """
 
     counts_runs = True
@@ -40,7 +43,10 @@ class Dropout(Flat):
     seed: I32
 
     def lower(self, emit: Lowering) -> None:
-        bits = _random_bits(emit.run_count + self.seed, positions(self.y.sizes))
+        # The hash gives neighbouring seeds nearly the same or the opposite mask, so the seed cannot just count up.
+        seed, zero = Constant(self.seed, INT64), Literal(0, INT64)
+        drawn = philox([emit.run_count, zero, zero, zero], [seed, zero])[0]
+        bits = _random_bits(emit.compute(where(equal(emit.run_count, zero), seed, drawn)), iota(self.y.sizes))
         dropped = bits.to(self.dtype) < self.rate * 2**RANDOM_BITS
         mask = emit.compute(where(dropped, 0, 1 / Constant(1 - self.rate, self.dtype)))
         emit.write(self.mask, shaped(emit, mask, self.mask))

@@ -7,7 +7,7 @@ from tapegraph.opcodes.instruction import opcode
 from tapegraph.opcodes.operands import Acc, In, Out, Ref
 from tapegraph.opcodes.primitives.expr import is_nan, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.nodes import Combine
+from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tapegraph.opcodes.primitives.view import View
 from tapegraph.opcodes.rules import require_count
 
@@ -49,4 +49,4 @@ class EmbeddingBackward(DartBackward):
     def lower(self, emit: Lowering) -> None:
         rows, width = self.dw.sizes
         dy = read_as(emit, self.dy, self.idx.count, width)
-        emit.accumulate(self.dw, emit.scatter(Combine.SUM, dy, _read_indices(emit, self.idx), 0, rows))
+        emit.accumulate(self.dw, emit.scatter(ReduceOp.SUM, dy, _read_indices(emit, self.idx), 0, rows))

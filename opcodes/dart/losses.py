@@ -8,7 +8,7 @@ from tapegraph.opcodes.native.softmax import softmax_parts
 from tapegraph.opcodes.operands import Acc, In, Out, Ref
 from tapegraph.opcodes.primitives.expr import Expr, clamp, equal, exp, log
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import positions
+from tapegraph.opcodes.primitives.view import iota
 from tapegraph.opcodes.rules import require_count
 
 LOWEST_PROBABILITY, HIGHEST_PROBABILITY = 1e-9, 0.999999
@@ -136,5 +136,5 @@ class CrossEntropyBackward(DartBackward):
         rows, classes = self.z.sizes
         z = emit.read(self.z)
         top, total = softmax_parts(emit, z, 1)
-        one_hot = equal(positions([classes]), _read_classes(emit, self.t, self.z)).to(self.dtype)
+        one_hot = equal(iota([classes]), _read_classes(emit, self.t, self.z)).to(self.dtype)
         emit.accumulate(self.dz, read_as(emit, self.dloss, rows, 1) * (exp(z - top) / total - one_hot))

@@ -8,8 +8,8 @@ from tapegraph.opcodes.instruction import opcode
 from tapegraph.opcodes.operands import I32, Acc, In, Out, Ref
 from tapegraph.opcodes.primitives.expr import apply, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.nodes import Combine
-from tapegraph.opcodes.primitives.view import View, positions, uniform
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.view import View, iota, splat
 from tapegraph.opcodes.rules import require_at_least, require_count
 
 # A history is numbered in an int64.
@@ -29,7 +29,7 @@ class Chain(DartInstruction):
 
     def history_rows(self, emit: Lowering, histories: View) -> View:
         """The package numbers histories in base 2, however many states there are."""
-        return emit.sum(apply("shift_left", histories.to(INT64), self.order - 1 - positions([self.order])), [1])
+        return emit.sum(apply("shift_left", histories.to(INT64), self.order - 1 - iota([self.order])), [1])
 
 
 @opcode(900, "MARKOV_COUNT")
@@ -51,7 +51,7 @@ class MarkovCount(Chain):
             seq = emit.reshape(emit.checked_indices(self.seq, self.states), [self.seq.count])
             rows = self.history_rows(emit, seq.windows(0, transitions, self.order, 1)).squeeze(1)
             cells = rows * self.states + seq.slice(0, self.order, transitions).to(INT64)
-            counts = emit.scatter(Combine.SUM, uniform(1, self.dtype), cells, 0, self.counts.count)
+            counts = emit.scatter(ReduceOp.SUM, splat(1, self.dtype), cells, 0, self.counts.count)
             emit.accumulate(self.counts, shaped(emit, counts, self.counts))
 
 

@@ -6,7 +6,7 @@ from tapegraph.opcodes.dtypes import DTYPES
 from tapegraph.opcodes.instruction import Gradients, Instruction, opcode
 from tapegraph.opcodes.operands import F32, Acc, In, Out, TensorType
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import uniform
+from tapegraph.opcodes.primitives.view import splat
 from tapegraph.opcodes.rules import common_dtype, require_count
 from tapegraph.opcodes.sizes import element_count
 
@@ -43,7 +43,7 @@ class Fill(Instruction):
         return [TensorType(self.y.shape, common_dtype(self.y))]
 
     def lower(self, emit: Lowering) -> None:
-        emit.write(self.y, uniform(self.value, self.y.dtype))
+        emit.write(self.y, splat(self.value, self.y.dtype))
 
     def flops(self) -> int:
         return 0
@@ -59,7 +59,7 @@ class ZeroGrad(Instruction):
         return [TensorType(self.y.shape, common_dtype(self.y))]
 
     def lower(self, emit: Lowering) -> None:
-        emit.write(self.y, uniform(0, self.y.dtype))
+        emit.write(self.y, splat(0, self.y.dtype))
 
     def flops(self) -> int:
         return 0

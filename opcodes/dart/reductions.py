@@ -10,8 +10,8 @@ from tapegraph.opcodes.native.normalization import mean_over
 from tapegraph.opcodes.operands import Acc, In, Out
 from tapegraph.opcodes.primitives.expr import Expr, equal, is_nan, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.nodes import Combine
-from tapegraph.opcodes.primitives.view import View, positions
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.view import View, iota
 
 
 def first_maximum(emit: Lowering, values: View, places: View, axes: Sequence[int], none: int) -> tuple[View, Expr]:
@@ -19,9 +19,9 @@ def first_maximum(emit: Lowering, values: View, places: View, axes: Sequence[int
 
     NaN never wins, and the place is ``none`` if nothing exceeds minus infinity.
     """
-    best = emit.reduce(Combine.MAX, where(is_nan(values), -math.inf, values), axes)
+    best = emit.reduce(ReduceOp.MAX, where(is_nan(values), -math.inf, values), axes)
     beyond = places.buffer.count
-    place = emit.reduce(Combine.MIN, where(equal(values, best), places, beyond), axes)
+    place = emit.reduce(ReduceOp.MIN, where(equal(values, best), places, beyond), axes)
     return best, where(best > -math.inf, place.to(values.dtype), none)
 
 
@@ -116,5 +116,5 @@ class Argmax(DartInstruction):
 
     def lower(self, emit: Lowering) -> None:
         x = emit.read(self.x)
-        _, column = first_maximum(emit, x, positions(x.shape[1:]), [1], none=0)
+        _, column = first_maximum(emit, x, iota(x.shape[1:]), [1], none=0)
         emit.write(self.y, shaped(emit, where(is_nan(x.slice(1, 0, 1)), 0, column), self.y))

@@ -13,22 +13,22 @@ from tapegraph.opcodes.instruction import opcode
 from tapegraph.opcodes.operands import I32, Acc, In, Out, Ref
 from tapegraph.opcodes.primitives.expr import where
 from tapegraph.opcodes.primitives.lowering import IndexCheck, Lowering
-from tapegraph.opcodes.primitives.nodes import Combine
-from tapegraph.opcodes.primitives.view import View, positions
-from tapegraph.opcodes.primitives.windows import Slide, spread
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.view import View, iota
+from tapegraph.opcodes.primitives.windows import WindowAxis, col2im
 from tapegraph.opcodes.rules import require_at_least, require_count, require_rank
 
 
-def _windows(cells: View, slides: Sequence[Slide]) -> View:
+def _windows(cells: View, dims: Sequence[WindowAxis]) -> View:
     """The windows' axes, and then the taps'."""
-    for axis, slide in enumerate(slides):
-        cells = cells.windows(axis, slide.windows, slide.taps, slide.stride)
+    for axis, dim in enumerate(dims):
+        cells = cells.windows(axis, dim.windows, dim.taps, dim.stride)
     return cells
 
 
-def _sum_windows(emit: Lowering, windows: View, slides: Sequence[Slide]) -> View:
+def _sum_windows(emit: Lowering, windows: View, dims: Sequence[WindowAxis]) -> View:
     """The reverse of ``_windows`` for a matrix."""
-    return spread(emit, [windows.unsqueeze(0, 1)], slides).squeeze(0, 1)
+    return col2im(emit, [windows.unsqueeze(0, 1)], dims).squeeze(0, 1)
 
 
 class Pooling(DartInstruction):
@@ -39,18 +39,18 @@ class Pooling(DartInstruction):
     size: I32
     stride: I32
 
-    def slides(self, x: Ref, y: Ref) -> list[Slide]:
+    def window_axes(self, x: Ref, y: Ref) -> list[WindowAxis]:
         sizes = zip(x.sizes, y.sizes, strict=True)
-        return [Slide(cells, windows, min(self.size, cells), self.stride, 1, 0) for cells, windows in sizes]
+        return [WindowAxis(cells, windows, min(self.size, cells), self.stride, 1, 0) for cells, windows in sizes]
 
     def check_windows(self, x: Ref, y: Ref) -> None:
         require_at_least("(size, stride)", (self.size, self.stride), 1, 2)
         require_rank("the input", x, self.axes)
         require_rank("the output", y, self.axes)
-        for slide in self.slides(x, y):
+        for dim in self.window_axes(x, y):
             # Dart's division rounds toward zero, so an axis a little shorter than a window gets one, cut short.
-            fitting = math.trunc((slide.cells - self.size) / self.stride) + 1 if slide.cells else 0
-            if slide.windows > max(fitting, 0):
+            fitting = math.trunc((dim.cells - self.size) / self.stride) + 1 if dim.cells else 0
+            if dim.windows > max(fitting, 0):
                 raise ShapeError(
                     f"the output {y} takes windows of {self.size} at stride {self.stride} out of the bounds of {x}"
                 )
@@ -67,14 +67,14 @@ class MaxPool(Pooling):
 
     def lower(self, emit: Lowering) -> None:
         if self.y.count:
-            slides = self.slides(self.x, self.y)
-            values, places = (_windows(cells, slides) for cells in (emit.read(self.x), positions(self.x.sizes)))
+            dims = self.window_axes(self.x, self.y)
+            values, places = (_windows(cells, dims) for cells in (emit.read(self.x), iota(self.x.sizes)))
             best, place = first_maximum(emit, values, places, range(self.axes, 2 * self.axes), none=-1)
             emit.write(self.y, shaped(emit, best, self.y))
             emit.write(self.idx, shaped(emit, place, self.idx))
 
     def flops(self) -> int:
-        return self.y.count * math.prod(slide.taps for slide in self.slides(self.x, self.y))
+        return self.y.count * math.prod(dim.taps for dim in self.window_axes(self.x, self.y))
 
 
 class MaxPoolBackward(DartInstruction):
@@ -91,12 +91,12 @@ class MaxPoolBackward(DartInstruction):
         # Lowering.checked_indices lets one negative index pass, and the package skips them all.
         stored = emit.read(self.idx)
         indices = emit.dense(where(stored > -1, stored, -1))
-        beyond = emit.reduce(Combine.MAX, (indices.to(INT64) >= self.dx.count).to(INT32), range(stored.rank))
+        beyond = emit.reduce(ReduceOp.MAX, (indices.to(INT64) >= self.dx.count).to(INT32), range(stored.rank))
         emit.checks.append(
             IndexCheck(emit.reshape(beyond, ()), indices, self.idx.id, self.dx.count, -1, emit.commands[0])
         )
         dy = read_as(emit, self.dy, self.dy.count)
-        dx = emit.scatter(Combine.SUM, dy, emit.reshape(indices, dy.shape), 0, self.dx.count)
+        dx = emit.scatter(ReduceOp.SUM, dy, emit.reshape(indices, dy.shape), 0, self.dx.count)
         emit.accumulate(self.dx, shaped(emit, dx, self.dx))
 
 
@@ -137,7 +137,7 @@ class AvgPool(Pooling):
 
     def lower(self, emit: Lowering) -> None:
         if self.y.count:
-            windows = _windows(emit.read(self.x), self.slides(self.x, self.y))
+            windows = _windows(emit.read(self.x), self.window_axes(self.x, self.y))
             emit.write(self.y, emit.sum(windows, (2, 3)).squeeze(2, 3) / self.size**2)
 
 
@@ -150,7 +150,7 @@ class AvgPoolBackward(Pooling, DartBackward):
 
     def lower(self, emit: Lowering) -> None:
         if self.dy.count:
-            total = _sum_windows(emit, emit.read(self.dy).unsqueeze(2, 3), self.slides(self.dx, self.dy))
+            total = _sum_windows(emit, emit.read(self.dy).unsqueeze(2, 3), self.window_axes(self.dx, self.dy))
             emit.accumulate(self.dx, total / self.size**2)
 
 
@@ -158,13 +158,13 @@ class Patches(DartInstruction):
     kh: I32
     kw: I32
 
-    def slides(self, image: Ref) -> list[Slide]:
+    def window_axes(self, image: Ref) -> list[WindowAxis]:
         """The package's engines take the first two axes as rows and columns, even if there are three."""
         sizes = zip(image.sizes[:2], (self.kh, self.kw), strict=True)
-        return [Slide(cells, max(0, cells - taps + 1), taps, 1, 1, 0) for cells, taps in sizes]
+        return [WindowAxis(cells, max(0, cells - taps + 1), taps, 1, 1, 0) for cells, taps in sizes]
 
     def column_values(self, image: Ref) -> int:
-        return math.prod(slide.windows * slide.taps for slide in self.slides(image))
+        return math.prod(dim.windows * dim.taps for dim in self.window_axes(image))
 
 
 @opcode(808, "IM2COL")
@@ -187,7 +187,7 @@ class ImageToColumns(Patches):
 
     def lower(self, emit: Lowering) -> None:
         if self.column_values(self.x):
-            windows = _windows(read_part(emit, self.x, 0, *self.x.sizes[:2]), self.slides(self.x))
+            windows = _windows(read_part(emit, self.x, 0, *self.x.sizes[:2]), self.window_axes(self.x))
             write_start(emit, self.y, windows.permute(2, 3, 0, 1))
 
     def flops(self) -> int:
@@ -203,6 +203,6 @@ class ColumnsToImage(Patches, DartBackward):
 
     def lower(self, emit: Lowering) -> None:
         if self.column_values(self.dx):
-            down, across = slides = self.slides(self.dx)
+            down, across = dims = self.window_axes(self.dx)
             columns = read_part(emit, self.dy, 0, self.kh, self.kw, down.windows, across.windows)
-            accumulate_part(emit, self.dx, 0, _sum_windows(emit, columns.permute(2, 3, 0, 1), slides))
+            accumulate_part(emit, self.dx, 0, _sum_windows(emit, columns.permute(2, 3, 0, 1), dims))

@@ -1,1 +1,4 @@
-"""Our own opcodes, numbered from 4096. They mean what PyTorch means, at any rank and precision."""
+"""Our own opcodes, numbered from 4096 on, with a module for each family.
+
+They take N-d tensors and follow PyTorch's rules. A released opcode never changes: a new rule gets a new number.
+"""

@@ -13,10 +13,10 @@ from tapegraph.opcodes.operands import NEW, Acc, In, Out, Ref, TensorType
 from tapegraph.opcodes.primitives.expr import Expr, apply, minimum, where
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.maxima import add_at_indices, add_to_winners, reduced_maxima, sliding_maxima
-from tapegraph.opcodes.primitives.nodes import CHANNELS_LAST
+from tapegraph.opcodes.primitives.nodes import channels_first_order, channels_last_order
 from tapegraph.opcodes.primitives.resampling import Blend, blend, repeat, sum_tiles
-from tapegraph.opcodes.primitives.view import positions
-from tapegraph.opcodes.primitives.windows import Slide
+from tapegraph.opcodes.primitives.view import View, iota
+from tapegraph.opcodes.primitives.windows import WindowAxis, flat_cells, with_tap_axes
 from tapegraph.opcodes.rules import common_dtype
 
 
@@ -33,7 +33,7 @@ def _bin_span(index: Expr, size: int, bins: int) -> tuple[Expr, Expr]:
 
 def _bin_cells(size: int, bins: int) -> tuple[Expr, Expr, Expr]:
     """Each bin's first cell, its length, and its taps 0, 1, 2, ... up to the longest bin's."""
-    return *_bin_span(positions((bins, 1)), size, bins), positions((_longest_bin(size, bins),))
+    return *_bin_span(iota((bins, 1)), size, bins), iota((_longest_bin(size, bins),))
 
 
 def _bin_means(emit: Lowering, size: int, bins: int, dtype: DType) -> Blend:
@@ -57,14 +57,14 @@ class Adaptive(Imaged):
         return TensorType(y.shape, common_dtype(x))
 
     def axes(self, x: Ref, y: Ref) -> list[tuple[int, int]]:
-        """The cells and the bins, down and across."""
+        """The cells and the bins along each spatial axis."""
         return list(zip(self.image_sizes(x)[2:], self.image_sizes(y)[2:], strict=True))
 
-    def even_slides(self, x: Ref, y: Ref) -> list[Slide] | None:
+    def even_window_axes(self, x: Ref, y: Ref) -> list[WindowAxis] | None:
         """The bins as windows, if they divide the image evenly."""
         if any(size % bins for size, bins in self.axes(x, y)):
             return None
-        return [Slide(size, bins, size // bins, size // bins, 1, 0) for size, bins in self.axes(x, y)]
+        return [WindowAxis(size, bins, size // bins, size // bins, 1, 0) for size, bins in self.axes(x, y)]
 
 
 @opcode(4706, "ADAPTIVE_AVG_POOL2D")
@@ -79,9 +79,9 @@ class AdaptiveAvgPool2d(Adaptive):
 
     def lower(self, emit: Lowering) -> None:
         image = self.read_image(emit, self.x)
-        if slides := self.even_slides(self.x, self.y):
+        if dims := self.even_window_axes(self.x, self.y):
             sums = sum_tiles(emit, image, self.image_sizes(self.y))
-            image = emit.compute(sums / float(slides[0].taps * slides[1].taps))
+            image = emit.compute(sums / float(math.prod(dim.taps for dim in dims)))
         else:
             for axis, (size, bins) in enumerate(self.axes(self.x, self.y), 2):
                 image = image if size == bins else _bin_means(emit, size, bins, image.dtype).applied(emit, image, axis)
@@ -97,8 +97,8 @@ class AdaptiveAvgPool2dBackward(Adaptive, Backward):
 
     def lower(self, emit: Lowering) -> None:
         image = self.read_image(emit, self.dy)
-        if slides := self.even_slides(self.dx, self.dy):
-            shares = emit.compute(image / float(slides[0].taps * slides[1].taps))
+        if dims := self.even_window_axes(self.dx, self.dy):
+            shares = emit.compute(image / float(math.prod(dim.taps for dim in dims)))
             image = repeat(emit, shares, self.image_sizes(self.dx))
         else:
             for axis, (size, bins) in enumerate(self.axes(self.dx, self.dy), 2):
@@ -121,18 +121,24 @@ class AdaptiveMaxPool2d(Adaptive):
 
     def lower(self, emit: Lowering) -> None:
         image = self.read_image(emit, self.x)
-        if slides := self.even_slides(self.x, self.y):
-            results = sliding_maxima(emit, image, slides)
+        if dims := self.even_window_axes(self.x, self.y):
+            results = sliding_maxima(emit, image, dims)
         else:
-            # A short bin repeats its last cell. The axes are (batch, row, column, channel, tap row, tap column).
-            tables = (_bin_cells(size, bins) for size, bins in self.axes(self.x, self.y))
-            rows, columns = (emit.compute(first + minimum(tap, length - 1)) for first, length, tap in tables)
-            rows, columns = rows.unsqueeze(1, 2, 4), columns.unsqueeze(1, 2)
-            windows = image.permute(*CHANNELS_LAST).unsqueeze(4, 5).gather({1: rows, 2: columns})
-            cells = (rows * image.shape[3] + columns).to(INT32)
-            results = [result.permute(0, 3, 1, 2) for result in reduced_maxima(emit, windows, cells)]
+            results = self._uneven_maxima(emit, image)
         for ref, result in zip((self.y, self.indices), results, strict=True):
             emit.write(ref, self.laid_out(emit, result))
+
+    def _uneven_maxima(self, emit: Lowering, image: View) -> list[View]:
+        """A short bin repeats its last cell. The axes are (batch, bins..., channel, taps...)."""
+        tables = {}
+        for axis, (size, bins) in enumerate(self.axes(self.x, self.y)):
+            first, length, tap = _bin_cells(size, bins)
+            others = [other for other in range(2 * self.dims + 1) if other not in (axis, self.dims + 1 + axis)]
+            tables[1 + axis] = emit.compute(first + minimum(tap, length - 1)).unsqueeze(*others)
+        windows = with_tap_axes(image.permute(*channels_last_order(image.rank))).gather(tables)
+        cells = flat_cells(list(tables.values()), image.shape[2:]).to(INT32)
+        results = reduced_maxima(emit, windows, cells, self.dims)
+        return [result.permute(*channels_first_order(image.rank)) for result in results]
 
 
 @opcode(4709, "ADAPTIVE_MAX_POOL2D_BACKWARD", gradient_of=AdaptiveMaxPool2d)
@@ -145,8 +151,8 @@ class AdaptiveMaxPool2dBackward(Adaptive, Backward):
 
     def lower(self, emit: Lowering) -> None:
         dy, indices = (self.read_image(emit, ref) for ref in (self.dy, self.indices))
-        if slides := self.even_slides(self.dx, self.dy):
-            dx = add_to_winners(emit, dy, indices, slides)
+        if dims := self.even_window_axes(self.dx, self.dy):
+            dx = add_to_winners(emit, dy, indices, dims)
         else:
             dx = add_at_indices(emit, dy, indices, self.image_sizes(self.dx)[2:])
         emit.accumulate(self.dx, self.laid_out(emit, dx))

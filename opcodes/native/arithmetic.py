@@ -10,7 +10,7 @@ from tapegraph.opcodes.operands import F64, Acc, In, OptionalAcc, TensorType
 from tapegraph.opcodes.pointwise import Binary, PointwiseBackward, Unary
 from tapegraph.opcodes.primitives.expr import Expr, equal, log, power, sqrt, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import uniform
+from tapegraph.opcodes.primitives.view import splat
 from tapegraph.opcodes.rules import common_dtype
 
 
@@ -146,7 +146,7 @@ def fixed_power(x: Expr, exponent: float) -> Expr:
 
 def _whole_power(x: Expr, exponent: int) -> Expr:
     if exponent <= 1:
-        return x if exponent else uniform(1, x.dtype)
+        return x if exponent else splat(1, x.dtype)
     rest = _whole_power(x * x, exponent // 2)
     return rest * x if exponent % 2 else rest
 
@@ -181,5 +181,5 @@ class PowerScalarBackward(PointwiseBackward):
 
     def formula(self, dy: Expr, x: Expr) -> Expr:
         if self.exponent == 0:
-            return uniform(0, dy.dtype, dy.shape)
+            return splat(0, dy.dtype, dy.shape)
         return dy * (self.exponent * fixed_power(x, self.exponent - 1))

@@ -1,12 +1,14 @@
 """The terms of binary cross-entropy. Weighting and reducing them are commands of their own, which fuse."""
 
+import math
 from collections.abc import Sequence
 
 from tapegraph.opcodes.instruction import opcode
 from tapegraph.opcodes.native.activations import sigmoid, softplus
+from tapegraph.opcodes.native.losses import weighted
 from tapegraph.opcodes.operands import NEW, In, OptionalAcc, OptionalIn, Out
 from tapegraph.opcodes.pointwise import Pointwise, PointwiseBackward
-from tapegraph.opcodes.primitives.expr import Expr, Operand, apply, log, maximum
+from tapegraph.opcodes.primitives.expr import Expr, Operand, apply, equal, log, maximum, where
 
 
 def _logarithms(x: Expr) -> tuple[Expr, Expr]:
@@ -43,7 +45,7 @@ class BinaryCrossEntropyBackward(PointwiseBackward):
 
 @opcode(4908, "BINARY_CROSS_ENTROPY_LOGITS")
 class BinaryCrossEntropyLogits(Pointwise):
-    """``y = pos_weight * target * softplus(-x) + (1 - target) * softplus(x)``."""
+    """``y = pos_weight * target * softplus(-x) + (1 - target) * softplus(x)``. A term of weight 0 adds nothing."""
 
     without_gradient = ("pos_weight",)
 
@@ -53,7 +55,7 @@ class BinaryCrossEntropyLogits(Pointwise):
     y: Out = NEW
 
     def formula(self, x: Expr, target: Expr, pos_weight: Operand = 1) -> Expr:
-        return pos_weight * target * softplus(-x) + (1 - target) * softplus(x)
+        return weighted(pos_weight * target, softplus(-x)) + weighted(1 - target, softplus(x))
 
 
 @opcode(4909, "BINARY_CROSS_ENTROPY_LOGITS_BACKWARD", gradient_of=BinaryCrossEntropyLogits)
@@ -68,7 +70,9 @@ class BinaryCrossEntropyLogitsBackward(PointwiseBackward):
     dtarget: OptionalAcc
 
     def formula(self, dy: Expr, x: Expr, target: Expr, pos_weight: Operand = 1) -> Sequence[Expr]:
+        # An infinite slope at a target of 0 or 1 would become NaN in the sigmoid that gave it.
+        certain = (equal(x, -math.inf) & equal(target, 0)) | (equal(x, math.inf) & equal(target, 1))
         return (
             dy * ((1 - target) * sigmoid(x) - pos_weight * target * sigmoid(-x)),
-            dy * (pos_weight * softplus(-x) - softplus(x)),
+            where(certain, 0, dy * (pos_weight * softplus(-x) - softplus(x))),
         )

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from tapegraph.opcodes.dtypes import BOOL, DTYPES, NUMBERS
-from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.instruction import Gradients, Instruction, opcode
-from tapegraph.opcodes.operands import NEW, Acc, Bool, In, OptionalAcc, OptionalIn, Out, TensorType
+from tapegraph.opcodes.operands import NEW, Acc, Bool, In, OptionalAcc, Out, TensorType
 from tapegraph.opcodes.pointwise import Binary, Pointwise, PointwiseBackward
 from tapegraph.opcodes.primitives.expr import Expr, Literal, equal, maximum, minimum, not_equal, where
 from tapegraph.opcodes.primitives.lowering import Lowering
@@ -155,43 +154,3 @@ class MaximumBackward(PointwiseBackward):
         share = where(equal(a, b), dy * 0.5, dy)
         losing = (a > b, b > a) if self.smallest else (a < b, b < a)
         return [where(lost, 0, share) for lost in losing]
-
-
-@opcode(4230, "CLAMP_ND")
-class Clamp(Pointwise):
-    """``y = min(max(x, low), high)``. One bound may be absent. NaN wins."""
-
-    accepts = NUMBERS
-
-    x: In
-    low: OptionalIn
-    high: OptionalIn
-    y: Out = NEW
-
-    def infer(self) -> Sequence[TensorType]:
-        if self.low is None and self.high is None:
-            raise ShapeError(f"{self.x} needs a lower bound, an upper bound or both")
-        return super().infer()
-
-    def formula(self, x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
-        raised = x if low is None else maximum(x, low)
-        return raised if high is None else minimum(raised, high)
-
-
-@opcode(4231, "CLAMP_ND_BACKWARD", gradient_of=Clamp)
-class ClampBackward(PointwiseBackward):
-    """Adds ``dy`` to ``dx`` where ``low <= x <= high``, and elsewhere to the gradient of the bound that held."""
-
-    dy: In
-    x: In
-    low: OptionalIn
-    high: OptionalIn
-    dx: OptionalAcc
-    dlow: OptionalAcc
-    dhigh: OptionalAcc
-
-    def formula(self, dy: Expr, x: Expr, low: Expr | None = None, high: Expr | None = None) -> Sequence[Expr]:
-        low = Literal(float("-inf"), x.dtype) if low is None else low
-        high = Literal(float("inf"), x.dtype) if high is None else high
-        chosen = (x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
-        return [where(each, dy, Literal(0, dy.dtype)) for each in chosen]

@@ -10,8 +10,8 @@ from tapegraph.opcodes.native.arithmetic import fixed_power
 from tapegraph.opcodes.operands import F64, NEW, InOut, InOutList, Out, TensorType
 from tapegraph.opcodes.primitives.expr import clamp, maximum, minimum
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.nodes import Combine
-from tapegraph.opcodes.primitives.view import View, uniform
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.view import View, splat
 from tapegraph.opcodes.rules import common_dtype
 
 
@@ -59,10 +59,10 @@ class ClipGradNorm(Instruction):
             emit.write(grad, emit.read(grad) * factor.to(grad.dtype))
 
     def _norm(self, emit: Lowering) -> View:
-        total, largest = uniform(0, self.norm.dtype), self.norm_type == math.inf
+        total, largest = splat(0, self.norm.dtype), self.norm_type == math.inf
         for grad in self.grads:
             size = abs(emit.read(grad)).to(self.norm.dtype)
-            combine, terms = (Combine.MAX, size) if largest else (Combine.SUM, fixed_power(size, self.norm_type))
+            combine, terms = (ReduceOp.MAX, size) if largest else (ReduceOp.SUM, fixed_power(size, self.norm_type))
             part = emit.reshape(emit.reduce(combine, terms, range(grad.rank)), ())
             total = emit.compute(maximum(total, part) if largest else total + part)
         return total if largest else emit.compute(fixed_power(total, 1 / self.norm_type))

@@ -1,6 +1,7 @@
 """Convolution of batches of images."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.instruction import Backward, Gradients, opcode
@@ -10,16 +11,16 @@ from tapegraph.opcodes.primitives.expr import Expr
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.nodes import ConvGeometry, ConvPass
 from tapegraph.opcodes.rules import common_dtype, require_at_least, require_rank, require_shape
-from tapegraph.opcodes.sizes import concrete_count, exact_quotient, known_below
+from tapegraph.opcodes.sizes import concrete_count, differ, known_below
 
 
 class Convolution(Windowed):
     groups: I64
 
     def run_pass(self, emit: Lowering, kind: ConvPass, x: Ref, weight: Ref, y: Ref) -> Expr:
-        """Compute one of the three tensors from the other two. An image comes back as NCHW."""
-        slides = self.slides(self.image_sizes(x)[2:], self.image_sizes(y)[2:], weight.sizes[2:])
-        geometry = ConvGeometry(self.stride, self.dilation, tuple(slide.before for slide in slides), self.groups)
+        """Compute one of the three tensors from the other two. An image comes back with its channels first."""
+        dims = self.window_axes(self.image_sizes(x)[2:], self.image_sizes(y)[2:], weight.sizes[2:])
+        geometry = ConvGeometry(self.stride, self.dilation, tuple(dim.before for dim in dims), self.groups)
         if kind is ConvPass.WEIGHT:
             return emit.convolve(kind, self.read_image(emit, x), self.read_image(emit, y), weight.sizes, geometry)
         source, result = (x, y) if kind is ConvPass.OUTPUT else (y, x)
@@ -27,7 +28,26 @@ class Convolution(Windowed):
         return emit.convolve(kind, image, emit.read(weight), self.image_sizes(result), geometry)
 
 
+@opcode(4603, "BIAS_BACKWARD")
+class BiasBackward(Imaged):
+    """Adds to ``dbias`` each channel's sum over the images ``dy``."""
+
+    dy: In
+    dbias: Acc
+
+    def infer(self) -> Sequence[TensorType]:
+        common_dtype(self.dy, self.dbias)
+        require_shape("the bias's gradient", self.dbias, self.image_shape(self.dy)[1:2])
+        return ()
+
+    def lower(self, emit: Lowering) -> None:
+        axes = (0, *range(2, self.dy.rank))
+        emit.accumulate(self.dbias, emit.sum(self.read_image(emit, self.dy), axes).squeeze(*axes))
+
+
 class ForwardConvolution(Convolution):
+    bias_backward: ClassVar[type[BiasBackward]] = BiasBackward
+
     x: In
     weight: In
     bias: OptionalIn
@@ -35,13 +55,14 @@ class ForwardConvolution(Convolution):
 
     def write_biased(self, emit: Lowering, y: Expr) -> None:
         if self.bias is not None:
-            y += emit.read(self.bias).unsqueeze(1, 2)
+            y += emit.read(self.bias).unsqueeze(*range(1, 1 + self.dims))
         emit.write(self.y, self.laid_out(emit, y))
 
     def gradient(self, grad: Gradients) -> None:
         super().gradient(grad)
         if self.bias is not None and grad.wants(self.bias):
-            grad.emit(BiasBackward(dy=grad.of(self.y), dbias=grad.into(self.bias), channels_last=self.channels_last))
+            dy, dbias = grad.of(self.y), grad.into(self.bias)
+            grad.emit(self.bias_backward(dy=dy, dbias=dbias, channels_last=self.channels_last))
 
 
 @opcode(4600, "CONV2D")
@@ -50,11 +71,11 @@ class Conv2d(ForwardConvolution):
 
     def infer(self) -> Sequence[TensorType]:
         batch, channels, *image = self.image_shape(self.x)
-        require_rank("the weight", self.weight, 4)
+        require_rank("the weight", self.weight, self.dims + 2)
         filters, channels_per_group, *kernel = self.weight.shape
-        if self.groups < 1 or None in (exact_quotient(size, self.groups) for size in (channels, filters)):
+        if self.groups < 1 or any(differ(size % self.groups, 0) for size in (channels, filters)):
             raise ShapeError(f"{self.groups} groups do not divide both {channels} input and {filters} output channels")
-        if channels != channels_per_group * self.groups:
+        if differ(channels, channels_per_group * self.groups):
             raise ShapeError(
                 f"the input {self.x} has {channels} channels, but the weight {self.weight} "
                 f"takes {channels_per_group * self.groups} with groups={self.groups}"
@@ -95,24 +116,8 @@ class Conv2dBackwardWeight(Convolution, Backward):
         emit.accumulate(self.dweight, self.run_pass(emit, ConvPass.WEIGHT, self.x, self.dweight, self.dy))
 
 
-@opcode(4603, "BIAS_BACKWARD")
-class BiasBackward(Imaged):
-    """Adds to ``dbias`` each channel's sum over the images ``dy``."""
-
-    dy: In
-    dbias: Acc
-
-    def infer(self) -> Sequence[TensorType]:
-        common_dtype(self.dy, self.dbias)
-        require_shape("the bias's gradient", self.dbias, self.image_shape(self.dy)[1:2])
-        return ()
-
-    def lower(self, emit: Lowering) -> None:
-        emit.accumulate(self.dbias, emit.sum(self.read_image(emit, self.dy), (0, 2, 3)).squeeze(0, 2, 3))
-
-
 class Transposed(Convolution):
-    # Rows and columns added at the end, to choose among the sizes that a strided convolution maps alike.
+    # Cells added at the end of each spatial axis, to choose among the sizes that a strided convolution maps alike.
     output_padding: I64List
 
 
@@ -123,11 +128,11 @@ class ConvTranspose2d(ForwardConvolution, Transposed):
     def infer(self) -> Sequence[TensorType]:
         batch, channels, *image = self.image_shape(self.x)
         require_cells(self.x, image)
-        require_rank("the weight", self.weight, 4)
+        require_rank("the weight", self.weight, self.dims + 2)
         taken, filters_per_group, *kernel = self.weight.shape
-        if channels != taken:
+        if differ(channels, taken):
             raise ShapeError(f"the input {self.x} has {channels} channels, but the weight {self.weight} takes {taken}")
-        if self.groups < 1 or exact_quotient(channels, self.groups) is None:
+        if self.groups < 1 or differ(channels % self.groups, 0):
             raise ShapeError(f"{self.groups} groups do not divide {channels} input channels")
         filters = filters_per_group * self.groups
         require_shape("the bias", self.bias, (filters,))
@@ -144,7 +149,7 @@ class ConvTranspose2d(ForwardConvolution, Transposed):
         return [self.image_type((batch, filters, *sizes), common_dtype(self.x, self.weight, self.bias))]
 
     def _check_output_padding(self) -> None:
-        require_at_least("the output padding", self.output_padding, 0, 2)
+        require_at_least("the output padding", self.output_padding, 0, self.dims)
         limits = map(max, self.stride, self.dilation)
         if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
             raise ShapeError(

@@ -76,3 +76,35 @@ class CosBackward(SlopeAtInput):
 
     def formula(self, dy: Expr, x: Expr) -> Expr:
         return -dy * apply("sin", x)
+
+
+@opcode(5127, "LOG1P")
+class Log1p(Unary):
+    """``y = log(1 + x)``, without rounding the sum."""
+
+    def formula(self, x: Expr) -> Expr:
+        return apply("log1p", x)
+
+
+@opcode(5128, "LOG1P_BACKWARD", gradient_of=Log1p)
+class Log1pBackward(SlopeAtInput):
+    """``dx += dy / (1 + x)``."""
+
+    def formula(self, dy: Expr, x: Expr) -> Expr:
+        return dy / (1 + x)
+
+
+@opcode(5129, "EXPM1")
+class Expm1(Unary):
+    """``y = exp(x) - 1``, without rounding the power."""
+
+    def formula(self, x: Expr) -> Expr:
+        return apply("expm1", x)
+
+
+@opcode(5130, "EXPM1_BACKWARD", gradient_of=Expm1)
+class Expm1Backward(SlopeAtInput):
+    """``dx += dy * exp(x)``."""
+
+    def formula(self, dy: Expr, x: Expr) -> Expr:
+        return dy * exp(x)

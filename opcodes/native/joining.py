@@ -10,7 +10,7 @@ from tapegraph.opcodes.operands import I64, NEW, Acc, In, InList, Out, OutList, 
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.view import allocate
 from tapegraph.opcodes.rules import common_dtype, require_axes
-from tapegraph.opcodes.sizes import Dim, Shape, known_below
+from tapegraph.opcodes.sizes import Dim, Shape, known_below, shapes_differ, simplest
 
 
 def _resized(shape: Shape, axis: int, size: Dim) -> Shape:
@@ -19,7 +19,7 @@ def _resized(shape: Shape, axis: int, size: Dim) -> Shape:
 
 def _require_alike(first: Ref, other: Ref, axis: int) -> None:
     require_axes(first, [axis])
-    if other.rank != first.rank or _resized(other.shape, axis, 0) != _resized(first.shape, axis, 0):
+    if other.rank != first.rank or shapes_differ(_resized(other.shape, axis, 0), _resized(first.shape, axis, 0)):
         raise ShapeError(f"{first} and {other} may differ only along axis {axis}")
 
 
@@ -29,7 +29,8 @@ def _joined_type(parts: Sequence[Ref], axis: int) -> TensorType:
     for part in parts:
         _require_alike(parts[0], part, axis)
     length: Dim = sum(part.shape[axis] for part in parts)
-    return TensorType(_resized(parts[0].shape, axis, length), common_dtype(*parts, allowed=DTYPES))
+    shape = tuple(map(simplest, zip(*(part.shape for part in parts), strict=True)))
+    return TensorType(_resized(shape, axis, length), common_dtype(*parts, allowed=DTYPES))
 
 
 @opcode(4108, "CAT")
@@ -97,7 +98,7 @@ class Split(Movement):
     axis: I64
 
     def infer(self) -> Sequence[TensorType]:
-        if (joined := _joined_type(self.parts, self.axis)) != self.x.type:
+        if (joined := _joined_type(self.parts, self.axis)).differs_from(self.x.type):
             raise ShapeError(f"the parts add up to {joined}, but {self.x.id!r} is {self.x.type}")
         return [part.type for part in self.parts]
 

@@ -1,5 +1,6 @@
 """Loss functions."""
 
+import math
 from collections.abc import Sequence
 
 from tapegraph.opcodes.dtypes import INT64, INTEGERS
@@ -7,15 +8,21 @@ from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.instruction import Backward, Instruction, opcode
 from tapegraph.opcodes.native.softmax import softmax_parts
 from tapegraph.opcodes.operands import F64, I64, NEW, Acc, In, OptionalAcc, OptionalIn, Out, Ref, TensorType
-from tapegraph.opcodes.primitives.expr import Expr, Operand, equal, exp, log, where
+from tapegraph.opcodes.primitives.expr import Constant, Expr, Literal, Operand, equal, exp, log, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import View, positions_along, uniform
+from tapegraph.opcodes.primitives.view import View, iota_along, splat
 from tapegraph.opcodes.rules import common_dtype, require_shape
-from tapegraph.opcodes.sizes import Shape
+from tapegraph.opcodes.sizes import Shape, shapes_differ
 
 # A reduction's position here is its code on the wire.
 REDUCTIONS = ("none", "mean", "sum")
 NONE, MEAN, SUM = range(3)
+
+
+def weighted(weight: Expr, surprise: Expr) -> Expr:
+    """Their product. A class of weight or probability 0 adds nothing, even if its logit is ``-inf``."""
+    zero = Literal(0, weight.dtype)
+    return where(equal(weight, zero), zero, weight * surprise)
 
 
 class Loss(Instruction):
@@ -101,7 +108,7 @@ class OverClasses(Loss):
         if self.logits.rank < 2 or self.logits.shape[1] == 0:
             raise ShapeError(f"the logits {self.logits} need a batch axis and at least one class")
         batch, classes, *rest = self.logits.shape
-        if self.target.shape != ((batch, *rest) if self.has_labels else self.logits.shape):
+        if shapes_differ(self.target.shape, (batch, *rest) if self.has_labels else self.logits.shape):
             raise ShapeError(
                 f"the logits {self.logits} need int64 labels {(batch, *rest)} or probabilities "
                 f"{self.logits.shape}, but the target {self.target.id!r} is {self.target.type}"
@@ -114,7 +121,7 @@ class OverClasses(Loss):
         return emit.checked_indices(self.target, self.classes, self.ignore_index).unsqueeze(1).to(INT64)
 
     def class_weights(self, emit: Lowering) -> View:
-        weights = uniform(1, self.logits.dtype, [self.classes]) if self.weight is None else emit.read(self.weight)
+        weights = splat(1, self.logits.dtype, [self.classes]) if self.weight is None else emit.read(self.weight)
         return weights.unsqueeze(0, *range(2, self.logits.rank))
 
     def label_weights(self, emit: Lowering) -> Expr:
@@ -149,7 +156,10 @@ class Classification(OverClasses):
 
 @opcode(4902, "CROSS_ENTROPY")
 class CrossEntropy(Classification):
-    """Cross-entropy of ``logits`` (batch, classes, ...) against integer labels or float probabilities."""
+    """Cross-entropy of ``logits`` (batch, classes, ...) against integer labels or float probabilities.
+
+    A class of probability or weight 0 adds nothing, even if its logit is ``-inf``.
+    """
 
     loss: Out = NEW
 
@@ -163,12 +173,11 @@ class CrossEntropy(Classification):
         top, total = self.softmax_parts(emit)
         parts: list[Expr] = []
         if self.has_labels:
-            labels = self.labels(emit)
-            surprise = log(total) - (logits.gather({1: labels}) - top)
-            weighted = self.label_weights(emit) * surprise * (1 - self.label_smoothing)
-            parts.append(where(equal(labels, self.ignore_index), 0, weighted))
+            surprise = log(total) - (logits.gather({1: self.labels(emit)}) - top)
+            term = weighted(self.label_weights(emit), surprise)
+            parts.append(weighted(Constant(1 - self.label_smoothing, term.dtype), term))
         if self.label_smoothing or not self.has_labels:
-            parts.append(emit.sum(self.smoothed(emit) * (emit.compute(log(total)) - (logits - top)), [1]))
+            parts.append(emit.sum(weighted(self.smoothed(emit), emit.compute(log(total)) - (logits - top)), [1]))
         self.write_loss(emit, self.loss, sum(parts[1:], parts[0]), self.mean_divisor(emit))
 
     def flops(self) -> int:
@@ -177,7 +186,10 @@ class CrossEntropy(Classification):
 
 @opcode(4903, "CROSS_ENTROPY_ND_BACKWARD", gradient_of=CrossEntropy)
 class CrossEntropyBackward(Classification, Backward):
-    """Adds the gradients of the logits and, if the target holds probabilities, of the target."""
+    """Adds the gradients of the logits and, if the target holds probabilities, of the target.
+
+    A probability of 0 whose logit is ``-inf`` gets none.
+    """
 
     dloss: In
     dlogits: OptionalAcc
@@ -190,22 +202,26 @@ class CrossEntropyBackward(Classification, Backward):
         if self.dlogits is not None:
             emit.accumulate(self.dlogits, self._logits_gradient(emit, exp(logits - top) / total, scale))
         if self.dtarget is not None:
-            surprise = log(total) - (logits - top)
-            emit.accumulate(self.dtarget, scale * self.class_weights(emit) * (1 - self.label_smoothing) * surprise)
+            # An infinite slope at a probability of 0 would become NaN in the softmax that masked the same class.
+            masked = equal(logits, -math.inf) & equal(emit.read(self.target), 0)
+            surprise = where(masked, 0, log(total) - (logits - top))
+            emit.accumulate(
+                self.dtarget, weighted(scale * self.class_weights(emit) * (1 - self.label_smoothing), surprise)
+            )
 
     def _logits_gradient(self, emit: Lowering, softmax: Expr, scale: Expr) -> Expr:
         if not self.has_labels:
             return scale * self._smoothed_slope(emit, softmax)
         labels = self.labels(emit)
-        one_hot = equal(positions_along(1, softmax.shape), labels).to(softmax.dtype)
-        slope = self.label_weights(emit) * (1 - self.label_smoothing) * (softmax - one_hot)
+        one_hot = equal(iota_along(1, softmax.shape), labels).to(softmax.dtype)
+        slope = weighted(self.label_weights(emit) * (1 - self.label_smoothing), softmax - one_hot)
         if self.label_smoothing:
             slope += self._smoothed_slope(emit, softmax)
         return where(equal(labels, self.ignore_index), 0, scale * slope)
 
     def _smoothed_slope(self, emit: Lowering, softmax: Expr) -> Expr:
         distribution = self.smoothed(emit)
-        return softmax * emit.sum(distribution, [1]) - distribution
+        return weighted(emit.sum(distribution, [1]), softmax) - distribution
 
 
 @opcode(4904, "NLL_LOSS")
@@ -219,9 +235,8 @@ class NllLoss(OverClasses):
         return [self.loss_type()]
 
     def lower(self, emit: Lowering) -> None:
-        labels = self.labels(emit)
-        weighted = self.label_weights(emit) * -emit.read(self.logits).gather({1: labels})
-        self.write_loss(emit, self.loss, where(equal(labels, self.ignore_index), 0, weighted), self.mean_divisor(emit))
+        terms = weighted(self.label_weights(emit), -emit.read(self.logits).gather({1: self.labels(emit)}))
+        self.write_loss(emit, self.loss, terms, self.mean_divisor(emit))
 
     def flops(self) -> int:
         return 2 * self.target.count
@@ -238,4 +253,4 @@ class NllLossBackward(OverClasses, Backward):
         labels = self.labels(emit)
         slope = -self.label_weights(emit) * self.sample_gradient(emit, emit.read(self.dloss))
         counted = emit.compute(where(equal(labels, self.ignore_index), 0, slope))
-        emit.accumulate(self.dlogits, where(equal(positions_along(1, self.logits.sizes), labels), counted, 0))
+        emit.accumulate(self.dlogits, where(equal(iota_along(1, self.logits.sizes), labels), counted, 0))

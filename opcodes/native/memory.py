@@ -21,7 +21,7 @@ from tapegraph.opcodes.operands import (
 )
 from tapegraph.opcodes.primitives.expr import Constant
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import allocate, positions, uniform
+from tapegraph.opcodes.primitives.view import allocate, iota, splat
 from tapegraph.opcodes.rules import common_dtype, require_axes, require_broadcast
 from tapegraph.opcodes.sizes import Dim, concrete, known_below
 
@@ -49,12 +49,12 @@ class Full(Movement):
         return [self.y.type]
 
     def lower(self, emit: Lowering) -> None:
-        emit.write(self.y, uniform(self.value if self.y.dtype in FLOATS else int(self.value), self.y.dtype))
+        emit.write(self.y, splat(self.value if self.y.dtype in FLOATS else int(self.value), self.y.dtype))
 
 
 @opcode(4097, "FULL_SIZE")
 class FullSize(Movement):
-    """``y = size``: a whole number that may depend on the batch size."""
+    """``y = size``: a whole number that may depend on the free sizes."""
 
     y: Out
     size: SizeOperand
@@ -68,7 +68,7 @@ class FullSize(Movement):
         return [self.y.type]
 
     def lower(self, emit: Lowering) -> None:
-        emit.write(self.y, uniform(int(self.size), self.y.dtype))
+        emit.write(self.y, splat(int(self.size), self.y.dtype))
 
 
 @opcode(4098, "ASSIGN")
@@ -168,8 +168,7 @@ class Strided(Instruction):
 
     def first_positions(self, shape: Sequence[Dim]) -> list[Dim]:
         return [
-            start + size if isinstance(start, int) and start < 0 else start
-            for start, size in zip(self.starts, shape, strict=True)
+            start + size if known_below(start, 0) else start for start, size in zip(self.starts, shape, strict=True)
         ]
 
 
@@ -196,6 +195,9 @@ class Slice(Strided, Movement):
             view = view.slice(axis, first, self.y.sizes[axis], self.steps[axis])
         emit.write(self.y, view)
 
+    def moved_bytes(self) -> int:
+        return 2 * self.y.nbytes
+
 
 @opcode(4105, "SLICE_BACKWARD", gradient_of=Slice)
 class SliceBackward(Strided, Backward):
@@ -207,15 +209,15 @@ class SliceBackward(Strided, Backward):
     def lower(self, emit: Lowering) -> None:
         dy = emit.read(self.dy)
         if not dy.count:
-            emit.accumulate(self.dx, uniform(0, dy.dtype))
+            emit.accumulate(self.dx, splat(0, dy.dtype))
             return
-        spread = chosen = allocate(self.dx.sizes, dy.dtype, dy.order)
+        whole = chosen = allocate(self.dx.sizes, dy.dtype, dy.order)
         for axis, first in enumerate(concrete(self.first_positions(self.dx.shape))):
             chosen = chosen.slice(axis, first, dy.shape[axis], self.steps[axis])
-        if chosen.count < spread.count:
-            emit.store(spread, Constant(0, dy.dtype))
+        if chosen.count < whole.count:
+            emit.store(whole, Constant(0, dy.dtype))
         emit.store(chosen, dy)
-        emit.accumulate(self.dx, spread)
+        emit.accumulate(self.dx, whole)
 
 
 @opcode(4106, "EXPAND")
@@ -246,4 +248,4 @@ class Arange(Movement):
         return [TensorType(self.y.shape, INT64)]
 
     def lower(self, emit: Lowering) -> None:
-        emit.write(self.y, positions(self.y.sizes))
+        emit.write(self.y, iota(self.y.sizes))

@@ -15,7 +15,7 @@ from tapegraph.opcodes.primitives.expr import Expr, sqrt
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.view import View
 from tapegraph.opcodes.rules import common_dtype, require_shape
-from tapegraph.opcodes.sizes import Shape, exact_quotient, known_below
+from tapegraph.opcodes.sizes import Shape, differ, known_below
 
 
 def mean_over(emit: Lowering, value: Expr, axes: Sequence[int]) -> View:
@@ -68,12 +68,12 @@ class Norm(Instruction):
         """Those of the view over which the statistics are taken."""
         raise NotImplementedError
 
-    def spread(self, emit: Lowering, x: View) -> tuple[Expr, View]:
+    def deviation_and_variance(self, emit: Lowering, x: View) -> tuple[Expr, View]:
         return moments(emit, x, self.axes(), self.centred)
 
     def statistics(self, emit: Lowering) -> tuple[Expr, View]:
         """The deviation from the mean, and the reciprocal of the standard deviation."""
-        deviation, variance = self.spread(emit, self.arranged(emit.read(self.x)))
+        deviation, variance = self.deviation_and_variance(emit, self.arranged(emit.read(self.x)))
         return deviation, emit.compute(1 / sqrt(variance + self.eps))
 
     def weighted(self, emit: Lowering, value: Expr) -> Expr:
@@ -126,6 +126,10 @@ class NormBackward(Norm, Backward):
         if self.dx is None:
             return
         count = math.prod(dy.shape[axis] for axis in self.axes())
+        if count == 1 and self.centred:
+            # The gradient is 0. The terms below would cancel only up to a rounding error divided by sqrt(eps).
+            emit.accumulate(self.dx, emit.reshape(dy * deviation, self.dx.sizes))
+            return
         drift, slope = (
             _sum_over(emit, self.weighted(emit, terms), self.axes()) / count * inverse_deviation
             for terms in (total, moment)
@@ -179,7 +183,7 @@ class OverGroups(Norm):
 
     def affine_shape(self) -> Shape:
         (channels,) = channel_shape(self.x)
-        if known_below(self.groups, 1) or exact_quotient(channels, self.groups) is None:
+        if known_below(self.groups, 1) or differ(channels % self.groups, 0):
             raise ShapeError(f"the {channels} channels of {self.x} do not divide into {self.groups} groups")
         return (channels,)
 
@@ -192,7 +196,7 @@ class OverGroups(Norm):
     def axes(self) -> Sequence[int]:
         return range(2, self.x.rank + 1)
 
-    def spread(self, emit: Lowering, x: View) -> tuple[Expr, View]:
+    def deviation_and_variance(self, emit: Lowering, x: View) -> tuple[Expr, View]:
         # Summed by channel and stored by channel, so that in a channels-last image no pass stops at each group.
         def group_mean(value: Expr) -> View:
             by_channel = mean_over(emit, value, self.axes()[1:])

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tapegraph.opcodes.dtypes import INT64
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.instruction import Instruction, opcode
-from tapegraph.opcodes.operands import F64, Bool, In, InOut, OptionalInOut, Role, TensorType
-from tapegraph.opcodes.primitives.expr import Constant, Expr, apply, equal, maximum, sqrt, where
+from tapegraph.opcodes.operands import F64, Bool, In, InOut, OptionalInOut, Ref, Role, TensorType
+from tapegraph.opcodes.primitives.expr import Constant, Expr, apply, equal, log, maximum, sqrt, where
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.rules import common_dtype, require_shape
 
@@ -29,7 +29,7 @@ class CountStep(Instruction):
 
 
 class Update(Instruction):
-    """One parameter's update. ``step`` counts from 1, and has already been advanced."""
+    """One parameter's update. ``step`` counts that parameter's updates from 1, and has already been advanced."""
 
     stops_gradient = True
 
@@ -51,8 +51,17 @@ class Update(Instruction):
         require_shape("the step", self.step, ())
         return ()
 
+    @property
+    def counted_state(self) -> Ref | None:
+        """The state whose number of updates ``step`` has to be. None if the result never depends on ``step``."""
+        return None
+
     def rate(self, emit: Lowering) -> Expr:
         return emit.read(self.lr).to(self.parameter.dtype)
+
+    def factor(self, emit: Lowering, momentum: float | Ref) -> float | Expr:
+        """A momentum, which is a setting, or a tensor where a scheduler cycles it."""
+        return emit.read(momentum).to(self.parameter.dtype) if isinstance(momentum, Ref) else momentum
 
     def descent_gradient(self, emit: Lowering, penalize: bool = True) -> Expr:
         grad = -emit.read(self.grad) if self.maximize else emit.read(self.grad)
@@ -68,23 +77,30 @@ class SgdStep(Update):
     dampening: F64
     nesterov: Bool
 
+    @property
+    def counted_state(self) -> Ref | None:
+        return self.momentum_buffer
+
     def lower(self, emit: Lowering) -> None:
         direction = grad = self.descent_gradient(emit)
         if self.momentum_buffer is not None:
-            velocity = self.momentum * emit.read(self.momentum_buffer) + (1 - self.dampening) * grad
+            momentum = self.factor(emit, self.momentum)
+            velocity = momentum * emit.read(self.momentum_buffer) + (1 - self.dampening) * grad
             if self.dampening:  # The first step is not dampened.
                 velocity = where(equal(emit.read(self.step), 1), grad, velocity)
             velocity = emit.compute(velocity)
             emit.write(self.momentum_buffer, velocity)
-            direction = grad + self.momentum * velocity if self.nesterov else velocity
+            direction = grad + momentum * velocity if self.nesterov else velocity
         emit.write(self.parameter, emit.read(self.parameter) - self.rate(emit) * direction)
 
     def flops(self) -> int:
         return (2 if self.momentum_buffer is None else 5) * self.parameter.count
 
 
-def bias_correction(beta: float, step: Expr) -> Expr:
+def bias_correction(beta: float | Expr, step: Expr) -> Expr:
     """``1 - beta**step``. Written so, it would lose four of float32's seven digits for a beta of 0.999."""
+    if isinstance(beta, Expr):
+        return -apply("expm1", step * log(beta))
     return -apply("expm1", step * math.log(beta)) if beta else Constant(1, step.dtype)
 
 
@@ -100,6 +116,10 @@ class AdamStep(Update):
     eps: F64
     decoupled: Bool
 
+    @property
+    def counted_state(self) -> Ref | None:
+        return self.exp_avg
+
     def infer(self) -> Sequence[TensorType]:
         if not (0 <= self.beta1 < 1 and 0 <= self.beta2 < 1):
             raise ShapeError(f"the betas {self.beta1, self.beta2} must be at least 0 and below 1")
@@ -107,11 +127,12 @@ class AdamStep(Update):
 
     def lower(self, emit: Lowering) -> None:
         step, rate = emit.read(self.step).to(self.parameter.dtype), self.rate(emit)
+        beta1 = self.factor(emit, self.beta1)
         step_size, unbias = emit.compute_all(
-            [rate / bias_correction(self.beta1, step), 1 / sqrt(bias_correction(self.beta2, step))]
+            [rate / bias_correction(beta1, step), 1 / sqrt(bias_correction(self.beta2, step))]
         )
         grad = self.descent_gradient(emit, penalize=not self.decoupled)
-        mean = emit.compute(self.beta1 * emit.read(self.exp_avg) + (1 - self.beta1) * grad)
+        mean = emit.compute(beta1 * emit.read(self.exp_avg) + (1 - beta1) * grad)
         square = emit.compute(self.beta2 * emit.read(self.exp_avg_sq) + (1 - self.beta2) * grad * grad)
         emit.write(self.exp_avg, mean)
         emit.write(self.exp_avg_sq, square)
@@ -148,9 +169,49 @@ class RmspropStep(Update):
             variance -= mean * mean
         direction = grad / (sqrt(variance) + self.eps)
         if self.momentum_buffer is not None:
-            direction = emit.compute(self.momentum * emit.read(self.momentum_buffer) + direction)
+            direction = emit.compute(self.factor(emit, self.momentum) * emit.read(self.momentum_buffer) + direction)
             emit.write(self.momentum_buffer, direction)
         emit.write(self.parameter, emit.read(self.parameter) - self.rate(emit) * direction)
 
     def flops(self) -> int:
         return 9 * self.parameter.count
+
+
+def _check_momentum(momentum: Ref) -> None:
+    common_dtype(momentum)
+    require_shape("the momentum", momentum, ())
+
+
+@opcode(5300, "SGD_CYCLED_STEP")
+class SgdCycledStep(SgdStep):
+    """``SGD_STEP`` with its momentum in a tensor, which a scheduler changes."""
+
+    momentum: In  # type: ignore[assignment]
+
+    def infer(self) -> Sequence[TensorType]:
+        _check_momentum(self.momentum)
+        return super().infer()
+
+
+@opcode(5301, "ADAM_CYCLED_STEP")
+class AdamCycledStep(AdamStep):
+    """``ADAM_STEP`` with its first beta in a tensor, which a scheduler changes."""
+
+    beta1: In  # type: ignore[assignment]
+
+    def infer(self) -> Sequence[TensorType]:
+        _check_momentum(self.beta1)
+        if not 0 <= self.beta2 < 1:
+            raise ShapeError(f"the second beta {self.beta2} must be at least 0 and below 1")
+        return Update.infer(self)
+
+
+@opcode(5302, "RMSPROP_CYCLED_STEP")
+class RmspropCycledStep(RmspropStep):
+    """``RMSPROP_STEP`` with its momentum in a tensor, which a scheduler changes."""
+
+    momentum: In  # type: ignore[assignment]
+
+    def infer(self) -> Sequence[TensorType]:
+        _check_momentum(self.momentum)
+        return super().infer()

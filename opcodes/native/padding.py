@@ -11,11 +11,11 @@ from tapegraph.opcodes.dtypes import FLOATS
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.instruction import Backward, Instruction, opcode
 from tapegraph.opcodes.native.memory import Full
-from tapegraph.opcodes.operands import F64, I64, NEW, Acc, I64List, In, Out, Ref, TensorType
+from tapegraph.opcodes.operands import F64, I64, NEW, Acc, I64List, In, Out, Ref, SizeList, TensorType
 from tapegraph.opcodes.primitives.expr import Constant
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.view import View, allocate
-from tapegraph.opcodes.sizes import Dim, known_below
+from tapegraph.opcodes.sizes import Dim, known_below, larger, smaller
 
 # A pass copies three runs for each of its axes, multiplied together, so it takes only this many axes.
 AXES_PER_PASS = 2
@@ -101,10 +101,10 @@ class Pad(Padding):
 
     def _padded_size(self, x: Ref, axis: int) -> Dim:
         size, (before, after) = x.shape[axis], self.pairs[axis]
-        widest, kept = max(before, after), size + min(before, 0) + min(after, 0)
+        widest, kept = larger(before, after), size + smaller(before, 0) + smaller(after, 0)
         if known_below(size + before + after, 0):
             raise ShapeError(f"the widths {before, after} cut more than the {size} cells of axis {axis} of {x}")
-        if self.mode != PadMode.CONSTANT and widest > 0:
+        if self.mode != PadMode.CONSTANT and known_below(0, widest):
             needed = {PadMode.REFLECT: widest + 1, PadMode.REPLICATE: 1, PadMode.CIRCULAR: widest}[PadMode(self.mode)]
             available = kept if self.mode == PadMode.CIRCULAR else size
             if known_below(available, needed):
@@ -165,3 +165,18 @@ class PadBackward(Padding, Backward):
         runs = self.runs(axis, size)
         cuts = sorted({0, size, *(end for run in runs for end in (run.sources.start, run.sources.stop))})
         return [(range(start, end), [run for run in runs if start in run.sources]) for start, end in pairwise(cuts)]
+
+
+@opcode(4718, "PAD_BY_SIZES")
+class PadBySizes(Pad):
+    """``PAD``, with widths that depend on the free sizes."""
+
+    widths: SizeList  # type: ignore[assignment]
+    backward_opcodes = ()
+
+
+@opcode(4719, "PAD_BY_SIZES_BACKWARD", gradient_of=PadBySizes)
+class PadBySizesBackward(PadBackward):
+    """``PAD_BACKWARD``, with widths that depend on the free sizes."""
+
+    widths: SizeList  # type: ignore[assignment]

@@ -9,9 +9,9 @@ from tapegraph.opcodes.operands import NEW, Acc, I64List, In, Out, Ref, TensorTy
 from tapegraph.opcodes.primitives.expr import Expr
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.view import View
-from tapegraph.opcodes.primitives.windows import Slide, spread, window_view
+from tapegraph.opcodes.primitives.windows import WindowAxis, col2im, window_view
 from tapegraph.opcodes.rules import common_dtype
-from tapegraph.opcodes.sizes import Shape, concrete, element_count, linear_terms
+from tapegraph.opcodes.sizes import Shape, concrete, element_count, shapes_differ
 
 
 class Patching(Windowed):
@@ -22,27 +22,26 @@ class Patching(Windowed):
     def patches_shape(self, image: Ref) -> Shape:
         batch, channels, *sizes = self.image_shape(image)
         count = element_count(self.window_counts(sizes, self.kernel))
-        linear_terms(count)  # Refuses an image whose height and width both depend on the batch size.
         return batch, channels * element_count(self.kernel), count
 
-    def _slides(self, image: Ref) -> list[Slide]:
+    def _window_axes(self, image: Ref) -> list[WindowAxis]:
         sizes = self.image_sizes(image)[2:]
-        return self.slides(sizes, concrete(self.window_counts(sizes, self.kernel)), self.kernel)
+        return self.window_axes(sizes, concrete(self.window_counts(sizes, self.kernel)), self.kernel)
 
     def unfolded(self, emit: Lowering, image: Ref) -> View:
         batch, patch, count = concrete(self.patches_shape(image))
-        windows = window_view(emit, self.read_image(emit, image), self._slides(image))
+        windows = window_view(emit, self.read_image(emit, image), self._window_axes(image))
         if self.channels_last:
             return emit.reshape(windows.permute(0, 2, 3, 4, 5, 1), (batch, count, patch)).transposed()
         return emit.reshape(windows.permute(0, 1, 4, 5, 2, 3), (batch, patch, count))
 
     def folded(self, emit: Lowering, patches: Ref, image: Ref) -> Expr:
         batch, channels = self.image_sizes(image)[:2]
-        slides = self._slides(image)
+        dims = self._window_axes(image)
         patch = (*self.kernel, channels) if self.channels_last else (channels, *self.kernel)
-        split = emit.reshape(emit.read(patches), (batch, *patch, *(slide.windows for slide in slides)))
+        split = emit.reshape(emit.read(patches), (batch, *patch, *(dim.windows for dim in dims)))
         windows = split.permute(0, 3, 4, 5, 1, 2) if self.channels_last else split.permute(0, 1, 4, 5, 2, 3)
-        return self.laid_out(emit, spread(emit, [windows], slides))
+        return self.laid_out(emit, col2im(emit, [windows], dims))
 
 
 @opcode(4710, "UNFOLD")
@@ -84,7 +83,7 @@ class Fold(Patching):
     y: Out
 
     def infer(self) -> Sequence[TensorType]:
-        if self.x.shape != (wanted := self.patches_shape(self.y)):
+        if shapes_differ(self.x.shape, wanted := self.patches_shape(self.y)):
             raise ShapeError(
                 f"the patches {self.x} need the shape {wanted} to make the image {self.y.shape} with the kernel "
                 f"{self.kernel}, stride {self.stride}, dilation {self.dilation} and "

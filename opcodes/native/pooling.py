@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
+from operator import mul
 
 from tapegraph.opcodes.dtypes import INT32, INTEGERS, DType
 from tapegraph.opcodes.errors import ShapeError
@@ -11,9 +13,9 @@ from tapegraph.opcodes.operands import I64, NEW, Acc, Bool, I64List, In, Out, Re
 from tapegraph.opcodes.primitives.expr import Expr, Operand, apply, equal, maximum, minimum, where
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.maxima import add_to_winners, as_planes, flat_planes, sliding_maxima
-from tapegraph.opcodes.primitives.nodes import Combine
-from tapegraph.opcodes.primitives.view import View, positions
-from tapegraph.opcodes.primitives.windows import Slide, spread, sum_over_taps, window_view
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.view import View, iota
+from tapegraph.opcodes.primitives.windows import WindowAxis, col2im, sum_over_taps, window_view, with_tap_axes
 from tapegraph.opcodes.rules import common_dtype, require_shape
 from tapegraph.opcodes.sizes import Dim, Shape, concrete, element_count
 
@@ -38,19 +40,17 @@ class Pooling(Windowed):
         return batch, channels, *counts
 
     def _require_no_empty_window(self, image: Sequence[int], counts: Sequence[int]) -> None:
-        for slide in self.slides(image, counts, self.kernel):
-            starts_in_padding = range(-slide.before, 0, slide.stride)[: min(slide.windows, slide.cells + 1)]
+        for dim in self.window_axes(image, counts, self.kernel):
+            starts_in_padding = range(-dim.before, 0, dim.stride)[: min(dim.windows, dim.cells + 1)]
             # Past that many, the remainders repeat.
-            if slide.dilation > slide.cells and any(
-                start % slide.dilation >= slide.cells for start in starts_in_padding
-            ):
+            if dim.dilation > dim.cells and any(start % dim.dilation >= dim.cells for start in starts_in_padding):
                 raise ShapeError(
                     f"with the dilation {self.dilation}, a window of the kernel {self.kernel} "
                     f"would step over the whole image {tuple(image)} and hold only padding"
                 )
 
-    def pooling_slides(self, x: Ref, y: Ref) -> list[Slide]:
-        return self.slides(self.image_sizes(x)[2:], self.image_sizes(y)[2:], self.kernel)
+    def pooling_axes(self, x: Ref, y: Ref) -> list[WindowAxis]:
+        return self.window_axes(self.image_sizes(x)[2:], self.image_sizes(y)[2:], self.kernel)
 
 
 @opcode(4700, "MAX_POOL2D")
@@ -63,13 +63,13 @@ class MaxPool2d(Pooling):
 
     def infer(self) -> Sequence[TensorType]:
         shape = self.pooled_shape(self.x)
-        height, width = self.image_shape(self.x)[2:]
+        sizes = enumerate(self.image_shape(self.x)[2:])
         # Positions are also computed for taps in the padding.
-        require_int32_cells(self.x, (height + self.span(self.kernel, 0) - 1, width + self.span(self.kernel, 1) - 1))
+        require_int32_cells(self.x, [size + self.span(self.kernel, axis) - 1 for axis, size in sizes])
         return self.image_type(shape, common_dtype(self.x)), self.image_type(shape, INT32)
 
     def lower(self, emit: Lowering) -> None:
-        best, index = sliding_maxima(emit, self.read_image(emit, self.x), self.pooling_slides(self.x, self.y))
+        best, index = sliding_maxima(emit, self.read_image(emit, self.x), self.pooling_axes(self.x, self.y))
         emit.write(self.y, self.laid_out(emit, best))
         emit.write(self.indices, self.laid_out(emit, index))
 
@@ -87,7 +87,7 @@ class MaxPool2dBackward(Pooling, Backward):
 
     def lower(self, emit: Lowering) -> None:
         dy, indices = (self.read_image(emit, ref) for ref in (self.dy, self.indices))
-        dx = add_to_winners(emit, dy, indices, self.pooling_slides(self.dx, self.dy))
+        dx = add_to_winners(emit, dy, indices, self.pooling_axes(self.dx, self.dy))
         emit.accumulate(self.dx, self.laid_out(emit, dx))
 
 
@@ -97,29 +97,28 @@ class Averaging(Pooling):
     # What every sum is divided by, or 0 to count the taps.
     divisor: I64
 
-    def divisors(self, emit: Lowering, slides: Sequence[Slide], dtype: DType) -> Operand:
+    def divisors(self, emit: Lowering, dims: Sequence[WindowAxis], dtype: DType) -> Operand:
         if self.divisor:
             return float(self.divisor)
         margins = [
-            (slide.before, slide.after if self.same else after) if self.count_padding else (0, 0)
-            for slide, after in zip(slides, self.padding[1::2], strict=True)
+            (dim.before, dim.after if self.same else after) if self.count_padding else (0, 0)
+            for dim, after in zip(dims, self.padding[1::2], strict=True)
         ]
-        if all(slide.before <= low and slide.after <= high for slide, (low, high) in zip(slides, margins, strict=True)):
+        if all(dim.before <= low and dim.after <= high for dim, (low, high) in zip(dims, margins, strict=True)):
             return float(math.prod(self.kernel))
-        rows, columns = (
-            emit.compute(_taps_within(slide, *margin)) for slide, margin in zip(slides, margins, strict=True)
-        )
-        return emit.compute((rows.unsqueeze(1) * columns).to(dtype))
+        counts = [emit.compute(_taps_within(dim, *margin)) for dim, margin in zip(dims, margins, strict=True)]
+        along_axes: list[Expr] = [count.unsqueeze(*range(1, len(dims) - axis)) for axis, count in enumerate(counts)]
+        return emit.compute(reduce(mul, along_axes).to(dtype))
 
 
-def _taps_within(slide: Slide, before: int, after: int) -> Expr:
+def _taps_within(dim: WindowAxis, before: int, after: int) -> Expr:
     """How many of each window's taps lie on the image or within these margins of it."""
-    start = positions((slide.windows,)) * slide.stride - slide.before
+    start = iota((dim.windows,)) * dim.stride - dim.before
 
     def taps_below(cell: int) -> Expr:
-        return minimum(apply("quotient", maximum(cell - start, 0) + (slide.dilation - 1), slide.dilation), slide.taps)
+        return minimum(apply("quotient", maximum(cell - start, 0) + (dim.dilation - 1), dim.dilation), dim.taps)
 
-    return taps_below(slide.cells + after) - taps_below(-before)
+    return taps_below(dim.cells + after) - taps_below(-before)
 
 
 @opcode(4702, "AVG_POOL2D")
@@ -133,9 +132,9 @@ class AvgPool2d(Averaging):
         return [self.image_type(self.pooled_shape(self.x), common_dtype(self.x))]
 
     def lower(self, emit: Lowering) -> None:
-        slides = self.pooling_slides(self.x, self.y)
-        windows = window_view(emit, emit.channels_last(self.read_image(emit, self.x)), slides)
-        mean = sum_over_taps(emit, [windows], 2) / self.divisors(emit, slides, self.x.dtype)
+        dims = self.pooling_axes(self.x, self.y)
+        windows = window_view(emit, emit.channels_last(self.read_image(emit, self.x)), dims)
+        mean = sum_over_taps(emit, [windows], self.dims) / self.divisors(emit, dims, self.x.dtype)
         emit.write(self.y, self.laid_out(emit, emit.channels_last(mean)))
 
     def flops(self) -> int:
@@ -150,9 +149,9 @@ class AvgPool2dBackward(Averaging, Backward):
     dx: Acc
 
     def lower(self, emit: Lowering) -> None:
-        slides = self.pooling_slides(self.dx, self.dy)
-        shares = emit.channels_last(self.read_image(emit, self.dy) / self.divisors(emit, slides, self.dy.dtype))
-        emit.accumulate(self.dx, self.laid_out(emit, spread(emit, [shares.unsqueeze(4, 5)], slides)))
+        dims = self.pooling_axes(self.dx, self.dy)
+        shares = emit.channels_last(self.read_image(emit, self.dy) / self.divisors(emit, dims, self.dy.dtype))
+        emit.accumulate(self.dx, self.laid_out(emit, col2im(emit, [with_tap_axes(shares)], dims)))
 
 
 class Unpooling(Imaged):
@@ -161,7 +160,7 @@ class Unpooling(Imaged):
         cells = math.prod(self.image_sizes(image)[2:])
         emit.checked_indices(indices, cells)
         places = flat_planes(emit, self.read_image(emit, indices))
-        return places, emit.scatter(Combine.MAX, positions((places.shape[1], 1), INT32), places, 1, cells)
+        return places, emit.scatter(ReduceOp.MAX, iota((places.shape[1], 1), INT32), places, 1, cells)
 
 
 @opcode(4704, "MAX_UNPOOL2D")
@@ -201,7 +200,7 @@ class MaxUnpool2dBackward(Unpooling, Backward):
 
     def lower(self, emit: Lowering) -> None:
         places, winners = self.winners(emit, self.indices, self.dy)
-        won = equal(winners.gather({1: places}), positions((places.shape[1], 1), INT32))
+        won = equal(winners.gather({1: places}), iota((places.shape[1], 1), INT32))
         dy = flat_planes(emit, self.read_image(emit, self.dy))
         dx = as_planes(emit, where(won, dy.gather({1: places}), 0), self.image_sizes(self.dx)[2:])
         emit.accumulate(self.dx, self.laid_out(emit, dx))

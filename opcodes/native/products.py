@@ -10,7 +10,7 @@ from tapegraph.opcodes.primitives.expr import Expr, common_shape
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.view import View
 from tapegraph.opcodes.rules import common_dtype, require_rank, require_shape
-from tapegraph.opcodes.sizes import broadcast_shapes
+from tapegraph.opcodes.sizes import broadcast_shapes, differ, shapes_differ
 
 
 def _accumulate_product(emit: Lowering, target: Ref, a: View, b: View) -> None:
@@ -33,7 +33,7 @@ class Matmul(Instruction):
     def infer(self) -> Sequence[TensorType]:
         if min(self.a.rank, self.b.rank) < 2:
             raise ShapeError(f"{self.a} and {self.b} each need at least two axes")
-        if self.a.shape[-1] != self.b.shape[-2]:
+        if differ(self.a.shape[-1], self.b.shape[-2]):
             raise ShapeError(f"{self.a} has {self.a.shape[-1]} columns, but {self.b} has {self.b.shape[-2]} rows")
         batch = broadcast_shapes(self.a.shape[:-2], self.b.shape[:-2])
         return [TensorType((*batch, self.a.shape[-2], self.b.shape[-1]), common_dtype(self.a, self.b))]
@@ -81,7 +81,7 @@ class Linear(Instruction):
     def infer(self) -> Sequence[TensorType]:
         require_rank("the weight", self.weight, 2)
         outputs, inputs = self.weight.shape
-        if self.x.shape[-1:] != (inputs,):
+        if shapes_differ(self.x.shape[-1:], (inputs,)):
             raise ShapeError(f"the weight {self.weight} takes {inputs} features, but the input is {self.x}")
         require_shape("the bias", self.bias, (outputs,))
         return [TensorType((*self.x.shape[:-1], outputs), common_dtype(self.x, self.weight, self.bias))]

@@ -14,7 +14,7 @@ from tapegraph.opcodes.instruction import Backward, Instruction, opcode
 from tapegraph.opcodes.operands import F64, I64, NEW, Acc, In, Out, TensorType
 from tapegraph.opcodes.primitives.expr import Constant, Expr, Literal, apply, log, not_equal, sqrt
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import positions
+from tapegraph.opcodes.primitives.view import iota
 from tapegraph.opcodes.rules import common_dtype
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -64,7 +64,7 @@ class Random(Instruction):
 
     def draw(self, emit: Lowering, shape: Sequence[int]) -> list[Expr]:
         """Four words for each block. The blocks are numbered in C order."""
-        block = positions(shape)
+        block = iota(shape)
         key = [Constant(word & 0xFFFFFFFF, INT64) for word in (emit.seed, emit.seed >> 32)]
         return philox([block, _right(block, 32), emit.run_count, Constant(self.stream, INT64)], key)
 
@@ -121,7 +121,7 @@ class Dropout(Random):
         threshold = Constant(math.ceil(self.p * 2**32), INT64)
         words = self.draw(emit, [-(-self.x.count // 4)])
         first, *others = ((word >= threshold).to(INT32) * Literal(1 << i, INT32) for i, word in enumerate(words))
-        blocks, index = emit.compute(sum(others, first)), positions(self.x.sizes)
+        blocks, index = emit.compute(sum(others, first)), iota(self.x.sizes)
         bits = apply("shift_right", blocks.gather({0: _right(index, 2)}), (index & Literal(3, INT64)).to(INT32))
         kept = not_equal(bits & Literal(1, INT32), Literal(0, INT32))
         y, mask = emit.compute_all([_dropped(emit.read(self.x), kept, self.p), kept])

@@ -9,8 +9,8 @@ from tapegraph.opcodes.instruction import Backward, Instruction, opcode
 from tapegraph.opcodes.operands import NEW, Acc, Bool, I64List, In, Out, Ref, TensorType
 from tapegraph.opcodes.primitives.expr import Expr, Literal, equal, is_nan, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.nodes import Combine
-from tapegraph.opcodes.primitives.view import View, positions
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.view import View, iota
 from tapegraph.opcodes.rules import common_dtype, require_axes
 
 
@@ -95,11 +95,11 @@ class Extremum(OverAxes):
         return result
 
     def extreme(self, emit: Lowering, x: View) -> View:
-        return emit.reduce(Combine.MIN if self.smallest else Combine.MAX, x, self.axes)
+        return emit.reduce(ReduceOp.MIN if self.smallest else ReduceOp.MAX, x, self.axes)
 
     def places(self, x: Ref) -> View:
         """Each element's position among those that it is compared with, in C order."""
-        return positions([size if axis in self.axes else 1 for axis, size in enumerate(x.sizes)])
+        return iota([size if axis in self.axes else 1 for axis, size in enumerate(x.sizes)])
 
 
 def _attains(x: Expr, extreme: Expr) -> Expr:
@@ -152,7 +152,7 @@ class MaxWithIndices(Extremum):
         extreme = self.extreme(emit, x)
         candidates = where(_attains(x, extreme), self.places(self.x), self.terms(self.x))
         emit.write(self.y, self.declared(extreme))
-        emit.write(self.indices, self.declared(emit.reduce(Combine.MIN, candidates, self.axes)))
+        emit.write(self.indices, self.declared(emit.reduce(ReduceOp.MIN, candidates, self.axes)))
 
 
 @opcode(4407, "MAX_WITH_INDICES_BACKWARD", gradient_of=MaxWithIndices)

@@ -1,9 +1,9 @@
 """Resizing by the nearest cell or by linear interpolation, with the coordinate and rounding modes of ONNX."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tapegraph.opcodes.dtypes import FLOAT32, FLOAT64, INT64, DType
 from tapegraph.opcodes.errors import ShapeError
@@ -13,8 +13,9 @@ from tapegraph.opcodes.operands import F64, I64, Acc, Bool, F64List, I64List, In
 from tapegraph.opcodes.primitives.expr import Constant, Expr, apply, clamp, equal, minimum, where
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.resampling import Blend, blend, repeat, sum_tiles
-from tapegraph.opcodes.primitives.view import View, positions
+from tapegraph.opcodes.primitives.view import View, iota
 from tapegraph.opcodes.rules import common_dtype, require_axes
+from tapegraph.opcodes.sizes import Dim, larger, smaller
 
 
 class Sampling(IntEnum):
@@ -91,26 +92,34 @@ class Resizing(Instruction):
     def crops(self) -> bool:
         return self.coordinates == Coordinates.TF_CROP_AND_RESIZE
 
+    def scale(self, number: int, size: int, results: int) -> float:
+        return self.scales[number]
+
     def stretch(self, number: int, size: int, results: int) -> Stretch:
-        scale = self.scales[number]
+        scale = self.scale(number, size, results)
         rise, run = (1.0, scale) if scale else (float(size), float(results))
-        line: tuple[float, float, float, float]
+        return Stretch(self.axes[number], size, results, *self.line(number, size, results, rise, run, float))
+
+    def line(
+        self, number: int, size: Dim, results: Dim, rise: Any, run: Any, real: Callable[[Any], Any]
+    ) -> tuple[Any, Any, Any, Any]:
+        """A stretch's lead, rise, run and shift. ``real`` makes a float of a size, or for a free one, a tensor."""
         match self.coordinates:
             case Coordinates.ASYMMETRIC:
-                line = 0, rise, run, 0
+                return 0, rise, run, 0
             case Coordinates.TF_HALF_PIXEL_FOR_NN:
-                line = 0.5, rise, run, 0
+                return 0.5, rise, run, 0
+            case Coordinates.HALF_PIXEL:
+                return 0.5, rise, run, -0.5
             case Coordinates.HALF_PIXEL_SYMMETRIC:
-                line = (1 - results) / 2, rise, run, (size - 1) / 2
-            case Coordinates.ALIGN_CORNERS | Coordinates.TF_CROP_AND_RESIZE:
-                start, end = (edge * (size - 1) for edge in self.region[2 * number : 2 * number + 2] or (0, 1))
-                lone = (start + end) / 2 if self.crops else 0
-                line = (0, end - start, results - 1, start) if results > 1 else (0, 0, 1, lone)
-            case Coordinates.PYTORCH_HALF_PIXEL if results == 1:
-                line = 0, 0, 1, 0
-            case _:
-                line = 0.5, rise, run, -0.5
-        return Stretch(self.axes[number], size, results, *line)
+                return real(1 - results) / 2, rise, run, real(size - 1) / 2
+        # In the other modes a lone result has a place of its own.
+        several = real(smaller(results - 1, 1))
+        if self.coordinates == Coordinates.PYTORCH_HALF_PIXEL:
+            return 0.5, rise * several, run, -0.5 * several
+        start, end = (edge * real(size - 1) for edge in self.region[2 * number : 2 * number + 2] or (0, 1))
+        shift = start * several + (start + end) / 2 * (1 - several) if self.crops else 0
+        return 0, (end - start) * several, real(larger(results - 1, 1)), shift
 
     def split_work(self, x: Ref, y: Ref) -> tuple[list[Stretch], list[int]]:
         """The axes that need blending, and the shape that this gives. From there to ``y``, cells only repeat."""
@@ -118,7 +127,7 @@ class Resizing(Instruction):
         for number, axis in enumerate(self.axes):
             size, results = x.sizes[axis], y.sizes[axis]
             stretch = self.stretch(number, size, results)
-            whole_factor = results % size == 0 and self.scales[number] in (0, results // size)
+            whole_factor = results % size == 0 and self.scale(number, size, results) in (0, results // size)
             # A step that float32 rounds down can fall short of the next cell.
             short = self.float32_steps and float(FLOAT32.type(size / results)) < size / results
             repeats = whole_factor and not short and (self.coordinates, self.sampling) in _REPEATING
@@ -129,7 +138,7 @@ class Resizing(Instruction):
         return stretches, shape
 
     def positions_of(self, stretch: Stretch) -> Expr:
-        result = positions((stretch.results, 1)).to(FLOAT64) + stretch.lead
+        result = iota((stretch.results, 1)).to(FLOAT64) + stretch.lead
         if self.float32_steps:
             return (result.to(FLOAT32) * Constant(stretch.rise / stretch.run, FLOAT32)).to(FLOAT64) + stretch.shift
         return result * stretch.rise / stretch.run + stretch.shift
@@ -144,7 +153,7 @@ class Resizing(Instruction):
         fraction = position - below
         weights: Expr = Constant(1, FLOAT64)
         if self.sampling == Sampling.LINEAR:
-            tap = positions((2,))
+            tap = iota((2,))
             weights = where(equal(tap, 0), 1 - fraction, fraction)
             cells = minimum(below.to(INT64) + tap, stretch.size - 1)
         else:
@@ -221,3 +230,29 @@ class ResizeBackward(Resizing, Backward):
             back = forward.transposed(emit, stretch.size, stretch.readers(taps=forward.cells.shape[1]))
             view = back.applied(emit, view, stretch.axis)
         emit.accumulate(self.dx, view)
+
+
+def drops_factor(sampling: int, coordinates: int, size: Dim, results: Dim) -> bool:
+    """PyTorch has shortcuts for an axis that keeps its size or doubles, which pay no heed to the factor."""
+    nearest = (sampling, coordinates) == (Sampling.FLOOR, Coordinates.ASYMMETRIC)
+    return (results == size and (nearest or sampling == Sampling.LINEAR)) or (nearest and results == size * 2)
+
+
+class Interpolating(Resizing):
+    def scale(self, number: int, size: int, results: int) -> float:
+        return 0 if drops_factor(self.sampling, self.coordinates, size, results) else self.scales[number]
+
+
+@opcode(4720, "INTERPOLATE")
+class Interpolate(Interpolating, Resize):
+    """``RESIZE``, but as in PyTorch a scale counts as 0 where a run's sizes are such that an axis keeps its size.
+
+    That holds for linear sampling, and for floor with asymmetric coordinates, where it also holds if the axis doubles.
+    """
+
+    backward_opcodes = ()
+
+
+@opcode(4721, "INTERPOLATE_BACKWARD", gradient_of=Interpolate)
+class InterpolateBackward(Interpolating, ResizeBackward):
+    """``RESIZE_BACKWARD`` for ``INTERPOLATE``."""

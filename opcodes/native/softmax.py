@@ -7,14 +7,14 @@ from tapegraph.opcodes.instruction import Backward, Instruction, opcode
 from tapegraph.opcodes.operands import I64, NEW, Acc, Bool, In, Out, Ref, TensorType
 from tapegraph.opcodes.primitives.expr import apply, equal, exp, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.nodes import Combine
+from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tapegraph.opcodes.primitives.view import View
 from tapegraph.opcodes.rules import common_dtype, require_axes
 
 
 def softmax_parts(emit: Lowering, x: View, axis: int, masked_rows: bool = False) -> tuple[View, View]:
     """The largest value, and the sum of the exponentials once it is taken off."""
-    top = emit.reduce(Combine.MAX, x, [axis])
+    top = emit.reduce(ReduceOp.MAX, x, [axis])
     if masked_rows:
         top = emit.compute(where(equal(top, -math.inf), 0, top))
     return top, emit.sum(exp(x - top), [axis])
@@ -41,9 +41,10 @@ class Softmax(AlongAxis):
 
     def lower(self, emit: Lowering) -> None:
         x = emit.read(self.x)
-        top, total = softmax_parts(emit, x, self.axis, self.masked_rows)
-        share = where(equal(total, 0), 0, 1 / total) if self.masked_rows else 1 / total
-        emit.write(self.y, exp(x - top) * emit.compute(share))
+        with emit.composite("softmax"):
+            top, total = softmax_parts(emit, x, self.axis, self.masked_rows)
+            share = where(equal(total, 0), 0, 1 / total) if self.masked_rows else 1 / total
+            emit.write(self.y, exp(x - top) * emit.compute(share))
 
     def flops(self) -> int:
         return 4 * self.x.count
@@ -75,7 +76,7 @@ class LogSoftmax(AlongAxis):
 
     def lower(self, emit: Lowering) -> None:
         x = emit.read(self.x)
-        below = x - emit.reduce(Combine.MAX, x, [self.axis])
+        below = x - emit.reduce(ReduceOp.MAX, x, [self.axis])
         # The top's own 1 stays out of the sum, which would otherwise round away all that is tiny beside it.
         others = emit.sum(where(equal(below, 0), 0, exp(below)), [self.axis])
         ties = emit.sum(equal(below, 0).to(x.dtype), [self.axis]) - 1

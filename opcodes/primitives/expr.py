@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -20,9 +21,15 @@ BITWISE = ("and", "or", "xor")
 COMPARISONS = ("lt", "le", "eq", "ne")
 # "cast" from a float to an integer truncates, and only sees values that fit. To bool it means "not zero".
 OPERATIONS = (*ARITHMETIC, *FLOAT_ONLY, *INTEGER_ONLY, *BITWISE, *COMPARISONS, "where", "cast")
+_ON_FLOATS = frozenset(ARITHMETIC + FLOAT_ONLY + COMPARISONS)
+_ON_INTEGERS = frozenset(ARITHMETIC + INTEGER_ONLY + BITWISE + COMPARISONS)
 
 
 class Expr:
+    """None is ever changed. They are not frozen only because that makes them three times as slow to create."""
+
+    __slots__ = ()
+
     shape: tuple[int, ...]
     dtype: DType
 
@@ -98,7 +105,7 @@ class Expr:
 Operand: TypeAlias = Expr | float
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Apply(Expr):
     operation: str
     arguments: tuple[Expr, ...]
@@ -106,7 +113,7 @@ class Apply(Expr):
     dtype: DType
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Constant(Expr):
     """A number that a kernel receives as an argument. Python numbers in an expression become these."""
 
@@ -115,7 +122,7 @@ class Constant(Expr):
     shape: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Literal(Expr):
     """A number compiled into the kernel. Never one from a tape, nor one that depends on a size."""
 
@@ -124,7 +131,7 @@ class Literal(Expr):
     shape: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class CoreResult(Expr):
     """What a node's core computed, as its epilogue sees it."""
 
@@ -134,23 +141,32 @@ class CoreResult(Expr):
 
 def _typed(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
     (dtype,) = {operand.dtype for operand in operands if isinstance(operand, Expr)}
-    return tuple(operand if isinstance(operand, Expr) else Constant(operand, dtype) for operand in operands)
+    return tuple([operand if isinstance(operand, Expr) else Constant(operand, dtype) for operand in operands])
 
 
 def common_shape(*operands: Expr) -> tuple[int, ...]:
-    shapes = {operand.shape for operand in operands} - {()}
-    return shapes.pop() if len(shapes) == 1 else concrete(broadcast_shapes(*shapes))
+    return _broadcast(*[operand.shape for operand in operands if operand.shape])
+
+
+@lru_cache(maxsize=1024)
+def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    return concrete(broadcast_shapes(*shapes))
+
+
+def result_dtype(operation: str, dtype: DType) -> DType | None:
+    """For operands that are all of this type. None if the operation does not take it."""
+    if dtype == BOOL:
+        allowed = operation in (*BITWISE, "eq", "ne")
+    else:
+        allowed = operation in (_ON_FLOATS if dtype in FLOATS else _ON_INTEGERS)
+    return None if not allowed else BOOL if operation in COMPARISONS else dtype
 
 
 def apply(operation: str, *operands: Operand) -> Expr:
     arguments = _typed(operands)
-    dtype = arguments[0].dtype
-    assert operation in OPERATIONS
-    assert operation not in FLOAT_ONLY or dtype in FLOATS
-    assert operation not in INTEGER_ONLY or dtype in INTEGERS
-    assert operation not in BITWISE or dtype not in FLOATS
-    assert operation not in (*ARITHMETIC, "lt", "le") or dtype != BOOL
-    return Apply(operation, arguments, common_shape(*arguments), BOOL if operation in COMPARISONS else dtype)
+    dtype = result_dtype(operation, arguments[0].dtype)
+    assert dtype is not None
+    return Apply(operation, arguments, common_shape(*arguments), dtype)
 
 
 def where(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
@@ -182,7 +198,7 @@ def minimum(a: Expr, b: Operand) -> Expr:
 
 
 def _never_nan(x: Expr) -> bool:
-    """One comparison is then enough, which a CPU does in one instruction with the choice."""
+    """Against such a bound, one comparison and one choice are enough, which a CPU does in one instruction."""
     return x.dtype not in FLOATS or (isinstance(x, Constant | Literal) and not math.isnan(x.value))
 
 

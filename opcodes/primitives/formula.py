@@ -1,23 +1,33 @@
-"""Expressions flattened into the straight-line programs that kernels are generated from."""
+"""Expressions flattened into the straight-line programs that kernels are generated from.
+
+A ``Formula`` is only the arithmetic, and a ``Map`` binds it to views and constants. Two maps with the same formula
+therefore share one compiled kernel, whatever their sizes. They also share the work of joining and tidying formulas,
+which is cached for all plans.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tapegraph.opcodes.dtypes import DType
 from tapegraph.opcodes.primitives.expr import Apply, Constant, CoreResult, Expr, Literal
-from tapegraph.opcodes.primitives.view import Buffer, Gather, Positions, Uniform, View
+from tapegraph.opcodes.primitives.view import Buffer, Gather, Iota, Splat, View
+
+# How many formulas each cache holds.
+CACHED_FORMULAS = 2048
+_INPUTS = ("load", "iota", "gather")
 
 
 class Term(NamedTuple):
     """One of ``expr.OPERATIONS`` applied to earlier terms, or a leaf:
 
     ``load``      the element of input ``slot``
-    ``position``  that element's offset in its buffer; nothing is read
+    ``iota``      that element's offset in its buffer; nothing is read
     ``gather``    the element that lies as many elements further as its int64 argument says
     ``constant``  the constant ``slot``
     ``literal``   the number ``literal``
@@ -31,18 +41,36 @@ class Term(NamedTuple):
     literal: float = 0
 
 
-class Formula(NamedTuple):
-    """It holds no size and nothing from a file, so it is the key of a compiled kernel."""
+@dataclass(frozen=True)
+class Formula:
+    """Terms in order, and which are the results. With no size and nothing from a file, it can be a kernel's key."""
 
     terms: tuple[Term, ...]
     results: tuple[int, ...]
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.terms, self.results)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
-@dataclass(frozen=True)
+# A term as a plain tuple, which is quicker to make.
+_Fields: TypeAlias = tuple[str, DType, tuple[int, ...], int, float]
+
+
+@lru_cache(CACHED_FORMULAS)
+def _interned(terms: tuple[_Fields, ...], results: tuple[int, ...]) -> Formula:
+    """Equal formulas are then mostly one object, which compares at once."""
+    return Formula(tuple(map(Term._make, terms)), results)
+
+
+@dataclass(unsafe_hash=True, slots=True)
 class Map:
     """A formula applied at every index of ``shape``, which all its views have.
 
-    At each index all inputs are read before any output is written, so an output may overlay an input.
+    At each index all inputs are read before any output is written, so an output may alias an input.
     """
 
     shape: tuple[int, ...]
@@ -57,7 +85,15 @@ class Map:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [view.buffer for view in self.inputs if view.in_memory]
+        return [view.buffer for view in self.inputs if view.buffer.is_memory]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.outputs]
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.inputs + self.outputs
 
     @property
     def gathered(self) -> list[Buffer]:
@@ -66,42 +102,46 @@ class Map:
     def transform(self, change: Callable[[View], View]) -> Map:
         """The same map over indices that are permuted, split or sliced alike in all views."""
         inputs, outputs = (tuple(map(change, views)) for views in (self.inputs, self.outputs))
-        shape = change(View(Uniform(self.result_dtypes[0], 1, 0), 0, self.shape, (0,) * len(self.shape))).shape
-        return replace(self, shape=shape, inputs=inputs, outputs=outputs)
+        shape = change(View(Splat(self.result_dtypes[0], 1, 0), 0, self.shape, (0,) * len(self.shape))).shape
+        return Map(shape, self.formula, inputs, self.constants, outputs)
 
     def followed_by(self, second: Map) -> Map:
         """One map with the results of both, in which the second takes this one's outputs without loading them.
 
         Only the second's terms are walked, so a chain grows in linear time. ``renumbered`` tidies the order.
         """
-        known = dict(zip(self.outputs, self.formula.results, strict=True))
-        terms, inputs = dict(zip(self.formula.terms, count())), dict(zip(self.inputs, count()))
-        numbers: list[int] = []
-        for operation, dtype, arguments, slot, literal in second.formula.terms:
-            if operation == "load" and second.inputs[slot] in known:
-                numbers.append(known[second.inputs[slot]])
-                continue
-            if operation in ("load", "position", "gather"):
-                slot = inputs.setdefault(second.inputs[slot], len(inputs))
-            elif operation == "constant":
-                slot += len(self.constants)
-            term = Term(operation, dtype, tuple(numbers[argument] for argument in arguments), slot, literal)
-            numbers.append(terms.setdefault(term, len(terms)))
-        results = (*self.formula.results, *(numbers[result] for result in second.formula.results))
-        constants, outputs = self.constants + second.constants, self.outputs + second.outputs
-        return Map(self.shape, Formula(tuple(terms), results), tuple(inputs), constants, outputs)
+        produced, inputs = dict(zip(self.outputs, count())), dict(zip(self.inputs, count()))
+        sources = [
+            ~produced[view] if view in produced else inputs.setdefault(view, len(inputs)) for view in second.inputs
+        ]
+        formula = _joined(self.formula, second.formula, tuple(sources), len(self.constants))
+        return Map(self.shape, formula, tuple(inputs), self.constants + second.constants, self.outputs + second.outputs)
 
     def keeping(self, positions: Sequence[int]) -> Map:
-        """With only these results and outputs, and the terms that they need."""
-        results = tuple(self.formula.results[position] for position in positions)
-        outputs = tuple(self.outputs[position] for position in positions)
-        kept = replace(self, formula=Formula(self.formula.terms, results), outputs=outputs)
-        used = set(results).union(*map(attrgetter("arguments"), self.formula.terms))
-        return kept if len(used) == len(self.formula.terms) else kept.renumbered()
+        """The map with only these results and outputs, and the terms that they need."""
+        formula, needs_all = _keeping(self.formula, tuple(positions))
+        kept = Map(self.shape, formula, self.inputs, self.constants, tuple([self.outputs[each] for each in positions]))
+        return kept if needs_all else kept.renumbered()
+
+    def after_output(self, position: int) -> Map:
+        """The map of the other outputs, which loads this one and does not compute it."""
+        terms, results, output = list(self.formula.terms), self.formula.results, self.outputs[position]
+        terms[results[position]] = Term("load", output.dtype, slot=len(self.inputs))
+        loading = Map(self.shape, Formula(tuple(terms), results), (*self.inputs, output), self.constants, self.outputs)
+        return loading.keeping([other for other in range(len(results)) if other != position]).renumbered()
+
+    def with_core(self, value: Expr) -> Map:
+        """An epilogue as a map of its own, which takes this value for the core's result."""
+        return flatten(self.expressions(core=value), self.shape, self.outputs)
 
     def renumbered(self) -> Map:
-        """In the order that ``flatten`` gives, so that equal formulas share a kernel."""
-        return flatten(self.expressions(), self.shape, self.outputs)
+        """The map with its terms in the order that ``flatten`` gives, so that equal formulas share a kernel."""
+        formula, inputs, constants = _renumbered(self.formula, tuple(map(self.inputs.index, self.inputs)))
+        views, values = (
+            tuple([self.inputs[each] for each in inputs]),
+            tuple([self.constants[each] for each in constants]),
+        )
+        return Map(self.shape, formula, views, values, self.outputs)
 
     def expressions(self, core: Expr | None = None) -> list[Expr]:
         """The results as expressions again, with ``core`` in place of the core's result."""
@@ -109,7 +149,7 @@ class Map:
         for term in self.formula.terms:
             arguments = tuple(values[argument] for argument in term.arguments)
             value: Expr
-            if term.operation in ("load", "position"):
+            if term.operation in ("load", "iota"):
                 value = self.inputs[term.slot]
             elif term.operation == "gather":
                 value = Gather(self.inputs[term.slot], arguments[0], self.shape, term.dtype)
@@ -125,48 +165,99 @@ class Map:
         return [values[result] for result in self.formula.results]
 
 
-def _arguments(expr: Expr) -> tuple[Expr, ...]:
-    return expr.arguments if isinstance(expr, Apply) else (expr.shift,) if isinstance(expr, Gather) else ()
+@lru_cache(CACHED_FORMULAS)
+def _joined(first: Formula, second: Formula, sources: tuple[int, ...], constants: int) -> Formula:
+    """``sources`` has the new slot of each of the second's inputs, or ``~n`` for the first's result ``n``."""
+    terms, numbers = dict(zip(first.terms, count())), list[int]()
+    for operation, dtype, arguments, slot, literal in second.terms:
+        if operation in _INPUTS:
+            if (slot := sources[slot]) < 0:
+                assert operation == "load"
+                numbers.append(first.results[~slot])
+                continue
+        elif operation == "constant":
+            slot += constants
+        term = Term(operation, dtype, tuple([numbers[argument] for argument in arguments]), slot, literal)
+        numbers.append(terms.setdefault(term, len(terms)))
+    return _interned(tuple(terms), (*first.results, *(numbers[result] for result in second.results)))
+
+
+@lru_cache(CACHED_FORMULAS)
+def _keeping(formula: Formula, positions: tuple[int, ...]) -> tuple[Formula, bool]:
+    """Also tells whether every term is still used."""
+    results = tuple(formula.results[position] for position in positions)
+    used = set(results).union(*map(attrgetter("arguments"), formula.terms))
+    return _interned(formula.terms, results), len(used) == len(formula.terms)
+
+
+@lru_cache(CACHED_FORMULAS)
+def _renumbered(formula: Formula, first_equal: tuple[int, ...]) -> tuple[Formula, tuple[int, ...], tuple[int, ...]]:
+    """Also gives the old slots of its inputs and its constants. Equal inputs become the first of them."""
+    inputs: dict[int, int] = {}
+    constants: dict[int, int] = {}
+    terms: dict[Term, int] = {}
+    numbers: dict[int, int] = {}
+    pending = list(reversed(formula.results))
+    while pending:
+        operation, dtype, arguments, slot, literal = formula.terms[pending[-1]]
+        if missing := [argument for argument in arguments if argument not in numbers]:
+            pending += reversed(missing)
+            continue
+        if operation in _INPUTS:
+            slot = inputs.setdefault(first_equal[slot], len(inputs))
+        elif operation == "constant":
+            slot = constants.setdefault(slot, len(constants))
+        term = Term(operation, dtype, tuple([numbers[argument] for argument in arguments]), slot, literal)
+        numbers[pending.pop()] = terms.setdefault(term, len(terms))
+    return _interned(tuple(terms), tuple(numbers[each] for each in formula.results)), tuple(inputs), tuple(constants)
 
 
 def flatten(results: Sequence[Expr], shape: Sequence[int], outputs: Sequence[View] = ()) -> Map:
-    """Number the terms that the results need, each once."""
+    """A map that computes the results, with each distinct term once."""
+    shape = tuple(shape)
     inputs: dict[View, int] = {}
     constants: list[float] = []
-    terms: dict[Term, int] = {}
+    terms: dict[_Fields, int] = {}
     numbered: dict[int, int] = {}
 
-    def slot(view: View) -> int:
-        return inputs.setdefault(view.broadcast(tuple(shape)), len(inputs))
+    def leaf(expr: Expr) -> _Fields:
+        if isinstance(expr, View) and not isinstance(expr.buffer, Splat):
+            slot = inputs.setdefault(expr.broadcast(shape), len(inputs))
+            return "iota" if isinstance(expr.buffer, Iota) else "load", expr.dtype, (), slot, 0
+        if isinstance(number := expr.buffer if isinstance(expr, View) else expr, Constant | Splat):
+            # Equal values are not merged: the formula would then change with the values.
+            constants.append(number.value)
+            return "constant", expr.dtype, (), len(constants) - 1, 0
+        return (
+            ("literal", expr.dtype, (), 0, expr.value) if isinstance(expr, Literal) else ("core", expr.dtype, (), 0, 0)
+        )
 
-    def constant(value: float, dtype: DType) -> Term:
-        # Equal values are not merged: the formula would then change with the values.
-        constants.append(value)
-        return Term("constant", dtype, slot=len(constants) - 1)
-
-    def term(expr: Expr) -> Term:
-        arguments = tuple([numbered[id(argument)] for argument in _arguments(expr)])
-        match expr:
-            case Apply():
-                return Term(expr.operation, expr.dtype, arguments)
-            case Constant():
-                return constant(expr.value, expr.dtype)
-            case View() if isinstance(expr.buffer, Uniform):
-                return constant(expr.buffer.value, expr.dtype)
-            case View():
-                return Term("position" if isinstance(expr.buffer, Positions) else "load", expr.dtype, (), slot(expr))
-            case Gather():
-                return Term("gather", expr.dtype, arguments, slot(expr.origin))
-            case Literal():
-                return Term("literal", expr.dtype, literal=expr.value)
-        return Term("core", expr.dtype)
-
-    pending = list(reversed(results))
+    term: _Fields
+    # Each comes up twice: to put its arguments on top, and once they have their numbers.
+    pending = [(expr, False) for expr in reversed(results)]
     while pending:
-        expr = pending[-1]
-        if missing := [argument for argument in _arguments(expr) if id(argument) not in numbered]:
-            pending += reversed(missing)
-        elif id(pending.pop()) not in numbered:
-            numbered[id(expr)] = terms.setdefault(term(expr), len(terms))
-    formula = Formula(tuple(terms), tuple(numbered[id(result)] for result in results))
-    return Map(tuple(shape), formula, tuple(inputs), tuple(constants), tuple(outputs))
+        expr, is_ready = pending.pop()
+        if id(expr) in numbered:
+            continue
+        if isinstance(expr, Apply):
+            if not is_ready:
+                pending.append((expr, True))
+                pending += [(argument, False) for argument in reversed(expr.arguments)]
+                continue
+            term = expr.operation, expr.dtype, tuple([numbered[id(argument)] for argument in expr.arguments]), 0, 0
+        elif isinstance(expr, Gather):
+            if not is_ready:
+                pending += (expr, True), (expr.shift, False)
+                continue
+            slot = inputs.setdefault(expr.origin.broadcast(shape), len(inputs))
+            term = "gather", expr.dtype, (numbered[id(expr.shift)],), slot, 0
+        else:
+            term = leaf(expr)
+        numbered[id(expr)] = terms.setdefault(term, len(terms))
+    formula = _interned(tuple(terms), tuple([numbered[id(result)] for result in results]))
+    return Map(shape, formula, tuple(inputs), tuple(constants), tuple(outputs))
+
+
+def storing(target: View, value: Expr | None = None) -> Map:
+    """The map that stores a value, or by default the result of its node's core."""
+    return flatten([CoreResult(target.shape, target.dtype) if value is None else value], target.shape, [target])

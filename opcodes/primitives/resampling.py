@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tapegraph.opcodes.primitives.builder import Builder
 from tapegraph.opcodes.primitives.expr import Expr, equal, minimum, where
-from tapegraph.opcodes.primitives.nodes import Combine
-from tapegraph.opcodes.primitives.view import View, allocate, positions
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.view import View, allocate, iota
 from tapegraph.opcodes.primitives.windows import sum_over_taps
 
 
@@ -35,13 +35,13 @@ class Blend(NamedTuple):
         Going back then gathers too, so that no two threads add to one cell.
         """
         results, taps = self.cells.shape
-        reader = emit.reshape(positions((results, 1)).broadcast((results, taps)), (results * taps,))
+        reader = emit.reshape(iota((results, 1)).broadcast((results, taps)), (results * taps,))
         used = emit.reshape(where(equal(self.weights, 0), -1, self.cells), reader.shape)
-        first = emit.scatter(Combine.MIN, reader, used, 0, size)
-        candidates = emit.compute(minimum(first.unsqueeze(1), results) + positions((min(readers, results),)))
+        first = emit.scatter(ReduceOp.MIN, reader, used, 0, size)
+        candidates = emit.compute(minimum(first.unsqueeze(1), results) + iota((min(readers, results),)))
         candidate = candidates.unsqueeze(2)
         cell, weight = (table.unsqueeze(0).gather({1: candidate}) for table in self)
-        reads = equal(cell, positions((size, 1, 1))) & (candidate < results)
+        reads = equal(cell, iota((size, 1, 1))) & (candidate < results)
         return Blend(candidates, emit.sum(where(reads, weight, 0), [2]).squeeze(2))
 
 

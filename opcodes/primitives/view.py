@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import compress
+from typing import ClassVar, NamedTuple
 
 from tapegraph.opcodes.dtypes import INT64, DType
 from tapegraph.opcodes.primitives.expr import Expr, clamp, common_shape
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """Memory that is written before it is read and never changes afterwards.
 
@@ -22,37 +24,55 @@ class Buffer:
 
     dtype: DType
     count: int
+    # The id of the tensor that was first given this value, for reports. It never bears on a plan or a cache key.
+    label: str = field(default="", kw_only=True, compare=False)
 
     @property
     def nbytes(self) -> int:
         return self.count * self.dtype.itemsize
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """All that a pattern holds of it."""
+        return type(self), self.dtype, self.count
 
-@dataclass(eq=False)
-class Home(Buffer):
+    def another(self, renaming: Mapping[Buffer, Buffer]) -> Buffer:
+        """A new buffer of its kind. Any that it is a part of are renamed."""
+        return type(self)(self.dtype, self.count)
+
+
+@dataclass(eq=False, slots=True)
+class PersistentBuffer(Buffer):
     """A persistent tensor's value at the start of the run, in C order."""
 
     tensor_id: str
-    # Whether the run gives the tensor a new value, or takes its gradient, so that another run soon will.
+    # True if the program writes or differentiates it. Its packed copies are then not cached.
     changes: bool = False
 
 
-@dataclass(eq=False)
-class Uniform(Buffer):
-    """No memory: every element is ``value``."""
+@dataclass(eq=False, slots=True)
+class Splat(Buffer):
+    """A buffer that takes no memory: every element is ``value``."""
 
     is_memory = False
 
     value: float
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        return Splat, self.dtype, repr(self.value)
 
-class Positions(Buffer):
-    """No memory: every element is its own offset."""
+    def another(self, renaming: Mapping[Buffer, Buffer]) -> Buffer:
+        return Splat(self.dtype, self.count, self.value)
+
+
+class Iota(Buffer):
+    """A buffer that takes no memory: every element is its own offset."""
 
     is_memory = False
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)
 class View(Expr):
     """Offset and strides count elements. An axis of size 1 has stride 0, so that equal views compare equal."""
 
@@ -74,18 +94,27 @@ class View(Expr):
         return math.prod(self.shape)
 
     @property
+    def distinct(self) -> int:
+        """Its count without the repetitions of broadcast axes."""
+        return math.prod(compress(self.shape, self.strides))
+
+    @property
     def in_memory(self) -> bool:
         return self.buffer.is_memory
 
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from outermost in memory to innermost. Broadcast axes keep their place."""
-        moving = [axis for axis, stride in enumerate(self.strides) if stride]
-        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
-        return tuple(next(by_stride) if stride else axis for axis, stride in enumerate(self.strides))
+        return _order(self.strides)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The offsets of its lowest and its highest element."""
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.offset + sum(min(each, 0) for each in reaches), self.offset + sum(max(each, 0) for each in reaches)
 
     def fills_buffer(self, order: Sequence[int] | None = None) -> bool:
-        """Whether this is its whole buffer, once over, with the axes in ``order`` (by default, C order)."""
+        """Whether the view covers its whole buffer exactly once, with the axes in ``order`` (by default, C order)."""
         whole = self.in_memory and self.offset == 0 and self.count == self.buffer.count
         return whole and self.strides == dense_strides(self.shape, order)
 
@@ -105,12 +134,12 @@ class View(Expr):
         return view
 
     def permute(self, *axes: int) -> View:
-        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
-        assert sorted(axis % self.rank for axis in axes) == list(range(self.rank))
+        assert _is_permutation(axes, len(self.shape))
+        shape, strides = tuple(map(self.shape.__getitem__, axes)), tuple(map(self.strides.__getitem__, axes))
         return View(self.buffer, self.offset, shape, strides)
 
     def transposed(self) -> View:
-        """With the last two axes swapped."""
+        """The view with its last two axes swapped."""
         return self.permute(*range(self.rank - 2), -1, -2)
 
     def broadcast(self, shape: Sequence[int]) -> View:
@@ -128,8 +157,13 @@ class View(Expr):
         shape[axis], strides[axis] = count, strides[axis] * step
         return self.restride(shape, strides, start * self.strides[axis])
 
+    def flip(self, axes: Collection[int]) -> View:
+        offset = self.offset + sum((self.shape[axis] - 1) * self.strides[axis] for axis in axes)
+        strides = tuple(-stride if axis in axes else stride for axis, stride in enumerate(self.strides))
+        return View(self.buffer, offset, self.shape, strides)
+
     def select(self, axis: int, position: int) -> View:
-        """One position along an axis, which is dropped."""
+        """The view at one position along an axis, without that axis."""
         return self.slice(axis, position, 1).squeeze(axis)
 
     def squeeze(self, *axes: int) -> View:
@@ -138,7 +172,7 @@ class View(Expr):
         return self.restride([self.shape[axis] for axis in kept], [self.strides[axis] for axis in kept])
 
     def unsqueeze(self, *axes: int) -> View:
-        """With new axes of size 1 at these positions of the result."""
+        """The view with new axes of size 1 at these positions of the result."""
         shape, strides = list(self.shape), list(self.strides)
         for axis in sorted(axis % (self.rank + len(axes)) for axis in axes):
             shape.insert(axis, 1)
@@ -146,7 +180,7 @@ class View(Expr):
         return self.restride(shape, strides)
 
     def split(self, axis: int, outer: int) -> View:
-        """With one axis as two, of which the first has size ``outer``."""
+        """The view with one axis split in two, of which the first has size ``outer``."""
         inner, stride = self.shape[axis] // outer, self.strides[axis]
         assert outer * inner == self.shape[axis]
         return self.restride(
@@ -165,11 +199,11 @@ class View(Expr):
         assert math.prod(shape) == self.count
         if not self.count:
             return self.restride(shape, [0] * len(shape))
-        runs = [(size, strides[0]) for size, strides in coalesce(self.shape, [self.strides])]
+        runs = coalesce(map(Axis, self.shape, zip(self.strides)))
         strides, left, stride = [], 1, 0
         for size in reversed(shape):
             if left == 1 and size > 1:
-                left, stride = runs.pop()
+                left, (stride,) = runs.pop()
             if left % size:
                 return None
             strides.append(stride)
@@ -180,20 +214,20 @@ class View(Expr):
         """Read at computed positions along some axes, clamped to the axis. The other axes broadcast."""
         shape = [1 if axis in indices else size for axis, size in enumerate(self.shape)]
         if not self.count:
-            return uniform(0, self.dtype, common_shape(uniform(0, self.dtype, shape), *indices.values()))
+            return splat(0, self.dtype, common_shape(splat(0, self.dtype, shape), *indices.values()))
         first, *others = (
             clamp(index.to(INT64), 0, self.shape[axis] - 1) * self.strides[axis] for axis, index in indices.items()
         )
         origin, shift = self.restride(shape, self.strides), sum(others, first)
         full_shape = common_shape(origin, shift)
-        if isinstance(self.buffer, Uniform):
+        if isinstance(self.buffer, Splat):
             return origin.broadcast(full_shape)
-        if isinstance(self.buffer, Positions):
+        if isinstance(self.buffer, Iota):
             return origin + shift.to(self.dtype)
         return Gather(origin, shift, full_shape, self.dtype)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Gather(Expr):
     """The element that lies ``shift`` elements past ``origin``'s own."""
 
@@ -201,6 +235,18 @@ class Gather(Expr):
     shift: Expr
     shape: tuple[int, ...]
     dtype: DType
+
+
+@lru_cache(maxsize=4096)
+def _order(strides: tuple[int, ...]) -> tuple[int, ...]:
+    moving = [axis for axis, stride in enumerate(strides) if stride]
+    by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(by_stride) if stride else axis for axis, stride in enumerate(strides))
+
+
+@lru_cache(maxsize=4096)
+def _is_permutation(axes: tuple[int, ...], rank: int) -> bool:
+    return sorted(axis % rank for axis in axes) == list(range(rank))
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -219,29 +265,41 @@ def allocate(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = N
     return whole(Buffer(dtype, math.prod(shape)), shape, order)
 
 
-def uniform(value: float, dtype: DType, shape: Sequence[int] = ()) -> View:
-    return View(Uniform(dtype, 1, value), 0, tuple(shape), (0,) * len(shape))
+def splat(value: float, dtype: DType, shape: Sequence[int] = ()) -> View:
+    return View(Splat(dtype, 1, value), 0, tuple(shape), (0,) * len(shape))
 
 
-def positions(shape: Sequence[int], dtype: DType = INT64) -> View:
-    """0, 1, 2, ... in C order."""
-    return whole(Positions(dtype, math.prod(shape)), shape)
+def iota(shape: Sequence[int], dtype: DType = INT64) -> View:
+    """A view of the numbers 0, 1, 2, ... in C order."""
+    return whole(Iota(dtype, math.prod(shape)), shape)
 
 
-def positions_along(axis: int, shape: Sequence[int], dtype: DType = INT64) -> View:
+def iota_along(axis: int, shape: Sequence[int], dtype: DType = INT64) -> View:
     """Each element's position along one axis. The other axes have size 1."""
-    return positions([size if other == axis % len(shape) else 1 for other, size in enumerate(shape)], dtype)
+    return iota([size if other == axis % len(shape) else 1 for other, size in enumerate(shape)], dtype)
 
 
-def coalesce(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tuple[int, tuple[int, ...]]]:
-    """The fewest axes that walk several views in the same order, as (size, each view's stride)."""
-    axes: list[tuple[int, tuple[int, ...]]] = []
-    for axis, size in enumerate(shape):
-        if size == 1:
+class Axis(NamedTuple):
+    """An axis that several views share: its size, and each view's stride along it in elements."""
+
+    size: int
+    strides: tuple[int, ...]
+
+    @classmethod
+    def unit(cls, views: int) -> Axis:
+        return cls(1, (0,) * views)
+
+    def of(self, views: slice) -> Axis:
+        return Axis(self.size, self.strides[views])
+
+
+def coalesce(axes: Iterable[Axis]) -> list[Axis]:
+    """The fewest axes that walk the views in the same order."""
+    merged: list[Axis] = []
+    for axis in axes:
+        if axis.size == 1:
             continue
-        steps = tuple([view[axis] for view in strides])
-        if axes and axes[-1][1] == tuple([step * size for step in steps]):
-            axes[-1] = axes[-1][0] * size, steps
-        else:
-            axes.append((size, steps))
-    return axes
+        if merged and merged[-1].strides == tuple([stride * axis.size for stride in axis.strides]):
+            axis = Axis(merged.pop().size * axis.size, axis.strides)
+        merged.append(axis)
+    return merged

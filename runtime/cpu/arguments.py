@@ -11,15 +11,16 @@ from tapegraph.opcodes.primitives.formula import Formula
 
 Word: TypeAlias = Any
 
-# These size arrays on a kernel's stack.
+# Limits that fix the sizes of arrays on a kernel's stack.
 MAX_OPERANDS = 64
 MAX_BLOCK_ROWS = 256
-# A row has one word with a bit for each run.
+# The runs in one piece of a product's depth. A row's mask is one word, with a bit for each run.
 MAX_RUNS = 63
+# The most that one task's block of results may take.
 BLOCK_BYTES = 64 * 1024
-# The side of what is transposed in registers.
+# The side of the square that is transposed in registers.
 SQUARE = 8
-# Stands for the address of the middle of this many bytes of zeros.
+# ZEROS stands for an address in the middle of ZEROS_BYTES of zeros, which padding is read from.
 ZEROS, ZEROS_BYTES = "zeros", 4 << 20
 
 
@@ -60,7 +61,7 @@ class Tile(NamedTuple):
     transposed: bool = False
     # Whether every run is one step.
     single_steps: bool = False
-    # Applied to the sums in their registers. All its operands are matrices of the same type as they.
+    # A formula to apply to the sums in their registers. Its operands are all matrices of the sums' type.
     epilogue: Formula | None = None
 
 
@@ -121,7 +122,7 @@ class Tiling(NamedTuple):
     rows: int
     columns: int
     itemsize: int
-    # Of the right operand.
+    # The right operand's stride from column to column.
     column_stride: int
 
 
@@ -145,6 +146,8 @@ class Depth(NamedTuple):
 
 
 class Run(NamedTuple):
+    """A stretch of the depth with constant strides: where it starts in both operands and in the image."""
+
     left: int
     right: int
     image_row: int
@@ -153,7 +156,7 @@ class Run(NamedTuple):
 
 
 class ProductArguments(NamedTuple):
-    """Its axes have four operands: left, right, and the row and the column of a padded image."""
+    """A product's axes tables have four operands: left, right, and the row and the column of a padded image."""
 
     origins: Word
     batch_axes: Word
@@ -163,7 +166,7 @@ class ProductArguments(NamedTuple):
     depth: int
     parts: int
     block_depth: int
-    # From one panel, which is a tile's width of columns, to the next.
+    # Each operand's stride from one panel, which is a tile's width of columns, to the next.
     left_panel_stride: int
     right_panel_stride: int
     padding: Word
@@ -181,6 +184,9 @@ class TiledImage(NamedTuple):
 
     address: Word
     image_stride: int
+    # Each slice of a volume counts as an image.
+    slices: int
+    slice_stride: int
     row_stride: int
     column_stride: int
     height: int
@@ -253,7 +259,7 @@ class WinogradWeightArguments(NamedTuple):
 
 
 class TableRow(NamedTuple):
-    """One step, as the team sees it. Threads claim its tasks a chunk at a time."""
+    """One step, as the thread pool sees it. Threads claim its tasks a chunk at a time."""
 
     routine: Word
     arguments: Word
@@ -262,5 +268,5 @@ class TableRow(NamedTuple):
     threads: int
 
 
-# A team's shared words, as byte offsets. Those that different threads write lie on different cache lines.
-TEAM_THREADS, TEAM_BUSY, TEAM_ROW, TEAM_FINISHED, TEAM_QUEUES, QUEUE_PITCH = 0, 8, 128, 256, 384, 128
+# The thread pool's shared words, as byte offsets. Those that different threads write lie on different cache lines.
+POOL_THREADS, POOL_BUSY, POOL_ROW, POOL_FINISHED, POOL_QUEUES, QUEUE_PITCH = 0, 8, 128, 256, 384, 128

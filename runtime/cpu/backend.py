@@ -1,31 +1,27 @@
 """The CPU as a device."""
 
-from collections.abc import Mapping
-from typing import cast
-
-from tapegraph.runtime.backend import Backend, Block, Replay
-from tapegraph.runtime.cpu.packed import PackedCopies
+from tapegraph.runtime.backend import Backend, Replay
 from tapegraph.runtime.cpu.replay import CpuReplay
-from tapegraph.runtime.cpu.team import Team
+from tapegraph.runtime.cpu.thread_pool import ThreadPool
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.host import HostBlock
 from tapegraph.runtime.plan import Plan
+from tapegraph.runtime.plan_memory import PlanMemory
+from tapegraph.runtime.protocols import Block
 
 
 class CpuBackend:
     def __init__(self, target: Target) -> None:
-        self._team = Team(target.threads)
-        self.copies = PackedCopies()
+        self._pool = ThreadPool(target.threads, target.machine)
 
     def allocate(self, nbytes: int) -> Block:
         return HostBlock(nbytes)
 
-    def bind(self, plan: Plan, arena: Block, homes: Mapping[str, Block]) -> Replay:
-        own_homes = cast(Mapping[str, HostBlock], homes)
-        return CpuReplay(self._team, plan, cast(HostBlock, arena), own_homes, self.copies.blocks_for(plan))
+    def bind(self, plan: Plan, memory: PlanMemory) -> Replay:
+        return CpuReplay(self._pool, plan, memory)
 
     def close(self) -> None:
-        self._team.close()
+        self._pool.close()
 
 
 def open_backend(target: Target) -> Backend:

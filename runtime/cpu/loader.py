@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import logging  # noqa: F401  Its fork hook must be older than ours, or a fork deadlocks with Numba, which logs.
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -14,34 +15,38 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from tapegraph.opcodes.primitives.expr import FLOAT_ONLY
 from tapegraph.runtime.cache import cached, source_digest
 from tapegraph.runtime.cpu.calls import Routine
-from tapegraph.runtime.cpu.machine import host_machine
+from tapegraph.runtime.cpu.machine import Machine
 
-_addresses: dict[Routine, int] = {}
+_addresses: dict[tuple[Routine, bool], int] = {}
 _lock = threading.RLock()
 # A child must not inherit a half-loaded routine, nor a lock that nobody will release.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def address_of(routine: Routine) -> int:
+def address_of(routine: Routine, machine: Machine) -> int:
     """Code stays loaded for the life of the process."""
-    if (address := _addresses.get(routine)) is None:
+    # A loop only computes addresses, so one copy serves every machine.
+    key = routine, routine.name.startswith("loops.") or "avx512" in machine.features
+    if (address := _addresses.get(key)) is None:
         with _lock:
-            address = _addresses[routine] = _addresses.get(routine) or _load(routine)
+            address = _addresses[key] = _addresses.get(key) or _load(*key)
     return address
 
 
-def native_function(routine: Routine, words: int) -> Callable[..., None]:
-    """A call to it releases the GIL."""
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * words)(address_of(routine))
+def native_function(routine: Routine, words: int, machine: Machine) -> Callable[..., None]:
+    """The routine as a Python function of 64-bit words. A call releases the GIL."""
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * words)(address_of(routine, machine))
 
 
-def _load(routine: Routine) -> int:
-    key = repr((routine, source_digest(Path(__file__).parent), llvmlite.__version__, _host()))
+def _load(routine: Routine, allow_avx512: bool) -> int:
+    key = repr((routine, source_digest(Path(__file__).parent), llvmlite.__version__, _host(allow_avx512)))
     symbol = "tapegraph_" + hashlib.sha256(key.encode()).hexdigest()[:32]
-    engine = _engine()
-    engine.add_object_file(llvm.ObjectFileRef.from_data(cached(key, lambda: _compile(routine, symbol))))
+    engine, code = _engine(), cached(key, lambda: _compile(routine, symbol, allow_avx512))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return int(engine.get_function_address(symbol))
 
@@ -60,8 +65,8 @@ def _source(routine: Routine, symbol: str) -> str:
     return emit.finish()
 
 
-def _compile(routine: Routine, symbol: str) -> bytes:
-    context, machine = llvm.create_context(), _compiler()
+def _compile(routine: Routine, symbol: str, allow_avx512: bool) -> bytes:
+    context, machine = llvm.create_context(), _compiler(allow_avx512)
     with llvm.parse_assembly(_source(routine, symbol), context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         for defined in (*module.functions, *module.global_variables):
@@ -72,18 +77,18 @@ def _compile(routine: Routine, symbol: str) -> bytes:
 
 
 @cache
-def _host() -> tuple[str, str, str]:
+def _host(allow_avx512: bool) -> tuple[str, str, str]:
     features = llvm.get_host_cpu_features()
-    if host_machine().vector_bytes < 64:
+    if not allow_avx512:
         features.update((name, False) for name in list(features) if name.startswith(("avx512", "avx10")))
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten()
 
 
-def _new_target_machine() -> Any:
+def _new_target_machine(allow_avx512: bool = True) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    triple, cpu, features = _host()
+    triple, cpu, features = _host(allow_avx512)
     relocation = "static" if triple.startswith("x86") else "default"
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2, relocation, "jitdefault", jit=True)
 
@@ -91,10 +96,19 @@ def _new_target_machine() -> Any:
 _compiler = cache(_new_target_machine)
 
 
+def _bind_c_maths() -> None:
+    """A Windows process holds several C libraries, which round differently. LLVM would take the latest one loaded."""
+    if sys.platform == "win32":
+        for name in (operation + suffix for operation in FLOAT_ONLY for suffix in ("", "f")):
+            if function := getattr(ctypes.cdll.ucrtbase, name, None):
+                llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+
+
 @cache
 def _engine() -> Any:
+    _bind_c_maths()
     # An engine takes its target machine for itself.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), _new_target_machine())
-    # Never freed: a daemon thread may still be running its code when the interpreter shuts down.
+    # The engine is never freed: a daemon thread may still be running its code when the interpreter shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine

@@ -8,32 +8,39 @@ from tapegraph.opcodes.dtypes import DType
 from tapegraph.opcodes.errors import DeviceError
 
 CACHE_LINE = 64
+# NumPy's name for each feature, and the width of its vectors in bits.
+_FEATURES = {"avx2": ("AVX2", 256), "avx512": ("AVX512VL", 512), "neon": ("ASIMD", 128)}
 
 
 class Machine(NamedTuple):
-    vector_bytes: int
-    registers: int
+    """The vector width to use, and those of "avx2", "avx512" and "neon" that the kernels may rely on."""
+
+    vector_bytes: int = 16
+    features: frozenset[str] = frozenset()
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.features & {"avx512", "neon"} else 16
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
     @property
     def formula_lanes(self) -> int:
-        """A formula may mix types, so all its vectors are as long as one of float32."""
+        """The lanes of a formula's vectors. It may mix types, so all have as many as a vector of float32."""
         return self.vector_bytes // 4
 
 
 def host_machine() -> Machine:
-    """``TAPEGRAPH_VECTOR_BITS`` narrows the vectors, to round as a machine with narrower ones does."""
+    """This CPU. ``TAPEGRAPH_VECTOR_BITS`` narrows its vectors, to round as a machine with narrower ones does."""
     limit = os.environ.get("TAPEGRAPH_VECTOR_BITS") or "512"
     if limit not in ("128", "256", "512"):
         raise DeviceError(f"TAPEGRAPH_VECTOR_BITS must be 128, 256 or 512, not {limit!r}")
-    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    widest = 512 if features.get("AVX512VL") else 256 if features.get("AVX2") else 128
-    bits = min(widest, int(limit))
-    return Machine(bits // 8, 32 if bits == 512 or features.get("ASIMD") else 16)
+    present = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    usable = {name: bits for name, (flag, bits) in _FEATURES.items() if present.get(flag) and bits <= int(limit)}
+    return Machine(max(usable.values(), default=128) // 8, frozenset(usable))
 
 
 def narrowed(lanes: int, columns: int) -> int:
-    """Some CPUs take two turns for their widest vectors, so a few columns get narrower ones."""
+    """Fewer lanes for a few columns, because some CPUs take two cycles for their widest vectors."""
     return min(lanes, max(4, 1 << (columns - 1).bit_length()))

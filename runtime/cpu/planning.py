@@ -1,51 +1,66 @@
 """Chooses the CPU's kernels and workspaces. It needs no compiler."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from tapegraph.opcodes.primitives.nodes import Contract, Node, Reduce, Scatter
+from tapegraph.opcodes.primitives.nodes import Compute, Contract, Node, Reduce, Scatter
 from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.runtime.cpu.calls import Call
-from tapegraph.runtime.cpu.machine import host_machine
+from tapegraph.runtime.cpu.steps.convolutions import add_convolution
 from tapegraph.runtime.cpu.steps.maps import add_map, add_scatter
-from tapegraph.runtime.cpu.steps.padding import Coordinate, padded_contractions
-from tapegraph.runtime.cpu.steps.products import add_contraction
+from tapegraph.runtime.cpu.steps.products import add_product
 from tapegraph.runtime.cpu.steps.reductions import add_reduction
 from tapegraph.runtime.cpu.steps.schedule import Schedule
 from tapegraph.runtime.cpu.steps.winograd import add_winograd, choose_winograd
+from tapegraph.runtime.cpu.stored import read_calls, write_calls
 from tapegraph.runtime.devices import Target
-from tapegraph.runtime.packing import unchanging
+from tapegraph.runtime.implicit_gemm import Gemm
+from tapegraph.runtime.packing import constant_buffers
+from tapegraph.runtime.plan import Planner, StepTable
+from tapegraph.runtime.selection import select_by_pattern
 
-# A small plan's tensors stay in one core's cache. Sharing it out would only send them back and forth.
+# A plan gets a thread for each so many cycles. Sharing a small one out would send its tensors between caches.
 PLAN_CYCLES_PER_THREAD = 250_000
 
 
 def select_steps(nodes: Sequence[Node], target: Target) -> Sequence[Call]:
-    fixed = unchanging(nodes)
-    schedule = _schedule(nodes, target.threads, fixed)
-    threads = max(1, int(schedule.cycles // PLAN_CYCLES_PER_THREAD))
-    is_too_wide = any(call.threads > threads for call in schedule.calls)
-    return (_schedule(nodes, threads, fixed) if is_too_wide else schedule).calls
+    fixed = constant_buffers(nodes) if target.keeps_copies else set()
+    calls = _calls(nodes, target, fixed)
+    threads = max(1, int(sum(call.cycles for call in calls) // PLAN_CYCLES_PER_THREAD))
+    is_too_wide = any(call.threads > threads for call in calls)
+    return _calls(nodes, replace(target, threads=threads), fixed) if is_too_wide else calls
 
 
-def _schedule(nodes: Sequence[Node], threads: int, fixed: set[Buffer]) -> Schedule:
-    schedule = Schedule(host_machine(), threads, fixed)
-    for node in nodes:
-        schedule.commands = node.commands
-        _add_node(schedule, node)
-    return schedule
+def _calls(nodes: Sequence[Node], target: Target, fixed: set[Buffer]) -> list[Call]:
+    def select(node: Node) -> Schedule:
+        schedule = Schedule(target.machine, target.threads, fixed)
+        _add_node(schedule, node, target.allow_winograd)
+        return schedule
+
+    return select_by_pattern(nodes, select, target.keeps_copies, fixed)
 
 
-def _add_node(schedule: Schedule, node: Node, padding: Sequence[Coordinate] | None = None) -> None:
+def _add_node(schedule: Schedule, node: Node, allow_winograd: bool) -> None:
     if isinstance(node, Scatter):
         add_scatter(schedule, node)
-    elif node.core is None:
+        return
+    assert isinstance(node, Compute)
+    if node.core is None:
         add_map(schedule, node.map)
     elif isinstance(node.core, Reduce):
         add_reduction(schedule, node.core, node.map)
     elif isinstance(node.core, Contract):
-        add_contraction(schedule, node.core, node.map, padding)
-    elif winograd := choose_winograd(schedule, node.core, node.map.shape):
+        add_product(schedule, Gemm(node.core.a, node.core.b, node.map), is_matrix=True)
+    elif allow_winograd and (winograd := choose_winograd(schedule, node.core, node.map.shape)):
         add_winograd(schedule, winograd, node.core, node.map)
     else:
-        for simpler, coordinates in padded_contractions(node):
-            _add_node(schedule, simpler, coordinates)
+        add_convolution(schedule, node.core, node.map)
+
+
+def step_cycles(calls: Sequence[Call]) -> list[float]:
+    return [call.cycles / call.threads for call in calls]
+
+
+PLANNER = Planner(
+    select_steps, step_cycles, packs_weights=True, borrows_inputs=True, step_table=StepTable(write_calls, read_calls)
+)

@@ -1,71 +1,62 @@
-"""A plan bound to memory and to the thread team."""
+"""A plan bound to memory and to the thread pool."""
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from tapegraph.opcodes.dtypes import Array
-from tapegraph.opcodes.primitives.view import Buffer, Home, View
+from tapegraph.opcodes.primitives.view import Buffer, PersistentBuffer
 from tapegraph.runtime.cpu.table import Table
-from tapegraph.runtime.cpu.team import Team
-from tapegraph.runtime.host import HostBlock, HostMemory
+from tapegraph.runtime.cpu.thread_pool import ThreadPool
+from tapegraph.runtime.host import HostBlock, host_array
 from tapegraph.runtime.plan import Plan
+from tapegraph.runtime.plan_memory import PlanMemory
 
-# From this size on, pointing the kernels at the caller's array is quicker than copying it.
+# An input or result of this size or more is used in place, which is then quicker than copying it.
 BORROWED_BYTES = 1 << 15
+# How long one native call lasts, if the plan allows: about a tenth of a second.
+SEGMENT_CYCLES = 300_000_000
 
 
 class CpuReplay:
-    def __init__(
-        self,
-        team: Team,
-        plan: Plan,
-        arena: HostBlock,
-        homes: Mapping[str, HostBlock],
-        packed: Mapping[Buffer, HostBlock],
-    ) -> None:
-        def address(view: View) -> int:
-            if view.buffer in packed:
-                return packed[view.buffer].address + view.offset * view.dtype.itemsize
-            return plan.address(view, arena, homes)
-
-        self._team, self._packed = team, packed
-        self._packing, self._table = Table(plan.packing, address), Table(plan.steps, address)
-        sources = {buffer.tensor_id for step in plan.packing for buffer in step.reads if isinstance(buffer, Home)}
-        self._sources = [homes[tensor_id] for tensor_id in sources]
-        self._written = [homes[tensor_id] for tensor_id in plan.graph.new_values]
-        self._packed_versions: list[int] = []
-
-        memory, borrowed = HostMemory(plan, arena, homes), _borrowed_buffers(plan)
-        movers = self._table.movers(borrowed, plan.owners)
+    def __init__(self, pool: ThreadPool, plan: Plan, memory: PlanMemory) -> None:
+        self._pool, self._memory = pool, memory
+        self._packing, self._table = (
+            Table(steps, memory.address, plan.target.machine) for steps in (plan.packing, plan.steps)
+        )
+        self.nbytes = self._packing.nbytes + self._table.nbytes
+        self._segments = [(self._table.row_address(start), stop - start) for start, stop in segments(plan)]
+        relocators = self._table.relocators(_borrowed_buffers(plan), plan.graph.owners)
         self._inputs, self._returned = (
-            [(memory[view.buffer].reshape(view.shape), movers.get(view.buffer)) for view in views]
+            [(host_array(memory, view.buffer).reshape(view.shape), relocators.get(view.buffer)) for view in views]
             for views in (plan.inputs, plan.returned)
         )
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         made = self._begin(inputs)
-        self._team.run(self._table.address, self._table.steps, self._table.parallel)
+        for first_row, steps in self._segments:
+            self._pool.run(first_row, steps, self._table.parallel)
         return [made[index] if move else slot.copy() for index, (slot, move) in enumerate(self._returned)]
 
     def timed(self, inputs: Sequence[Array]) -> list[float]:
         made, seconds = self._begin(inputs), []
         for step in range(self._table.steps):
             start = time.perf_counter()
-            self._team.run(self._table.row_address(step), 1, self._table.parallel)
+            self._pool.run(self._table.row_address(step), 1, self._table.parallel)
             seconds.append(time.perf_counter() - start)
         del made  # The steps were writing there until now.
         return seconds
 
+    def _pack(self, steps: Sequence[int]) -> None:
+        for step in steps:
+            self._pool.run(self._packing.row_address(step), 1, self._packing.parallel)
+
     def _begin(self, inputs: Sequence[Array]) -> dict[int, Array]:
-        """Returns the new arrays that the steps will write, by their position among the results."""
-        if (versions := [block.version for block in self._sources]) != self._packed_versions:
-            self._team.run(self._packing.address, self._packing.steps, self._packing.parallel)
-            self._packed_versions = versions
-        for block in self._written:
-            block.version += 1
+        """Hand the inputs to the steps. Returns the new arrays that they will write, by position among the results."""
+        self._memory.begin_run(self._pack)
         for (slot, move), array in zip(self._inputs, inputs, strict=True):
             if move is None or not (array.flags.c_contiguous and array.flags.aligned):
                 slot[...] = array
@@ -81,11 +72,27 @@ class CpuReplay:
         return made
 
     def close(self) -> None:
-        self._packed = {}
+        """It holds nothing of its own."""
+
+
+def segments(plan: Plan) -> list[tuple[int, int]]:
+    """The start and stop of the steps of each native call. Python notices Ctrl-C only between those calls.
+
+    The last one holds every write to a persistent tensor, so an interrupted run changes all of them or none.
+    """
+    starts, cycles = [0], 0.0
+    for position, step in enumerate(plan.steps):
+        if cycles >= SEGMENT_CYCLES:
+            starts.append(position)
+            cycles = 0
+        if any(isinstance(plan.graph.owners.get(buffer, buffer), PersistentBuffer) for buffer in step.writes):
+            break
+        cycles += step.cycles / step.threads
+    return list(pairwise([*starts, len(plan.steps)]))
 
 
 def _borrowed_buffers(plan: Plan) -> list[Buffer]:
-    """The large inputs and results that have no second role. With guards, everything stays between them."""
+    """The large inputs and results that are only one or the other. With guard bytes, all must stay in the arena."""
     if plan.target.guard_bytes:
         return []
     roles = Counter([*(view.buffer for view in plan.inputs), *plan.graph.returned])

@@ -9,7 +9,7 @@ from numpy.polynomial.polynomial import polyfromroots
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
-# Besides infinity. For F(4, 3) these round several times less than the textbook's 1 and 2, at the same cost.
+# The interpolation points besides infinity. Those of F(4, 3) round several times less than the usual 1 and 2.
 POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
 
 

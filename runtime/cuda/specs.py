@@ -1,7 +1,7 @@
 """What a compiled kernel is specialised on, and where its generated parts find their arguments.
 
-A kernel is a skeleton, written in Numba and compiled once, with generated PTX spliced in at its sites.
-Threads work on quads: up to four neighbours along one axis, which one 128-bit access can move.
+A kernel is a template, written in Numba and compiled once, with the PTX of a formula inlined at each of its slots.
+Threads work on a vec4: up to four neighbours along one axis, which one 128-bit access can move.
 """
 
 from typing import NamedTuple
@@ -10,10 +10,10 @@ import numpy as np
 
 from tapegraph.opcodes.dtypes import DType
 from tapegraph.opcodes.primitives.formula import Formula
-from tapegraph.opcodes.primitives.nodes import Combine
+from tapegraph.opcodes.primitives.nodes import ReduceOp
 
-QUAD = 4
-# By one thread of a copy.
+VEC4 = 4
+# Bytes that each thread of the copy kernel moves.
 COPIED_BYTES = 16
 # Up to this size a kernel moves pinned memory, which spares a graph the handovers to a copy engine and back.
 MAX_KERNEL_COPY_BYTES = 2**18
@@ -42,7 +42,7 @@ NARROW_TILE = Tile(128, 32, 16)
 LARGE_TILE = Tile(128, 64, 16)
 
 
-class Skeleton(NamedTuple):
+class KernelTemplate(NamedTuple):
     """``name`` is one of "copy", "map", "maps", "reduce", "scatter" and "product"."""
 
     name: str
@@ -55,15 +55,16 @@ class Skeleton(NamedTuple):
 
     @property
     def resident_blocks(self) -> int:
-        """So many must fit on a multiprocessor, which limits a thread's registers."""
+        """The blocks that must fit on a multiprocessor together, which limits a thread's registers."""
         return PRODUCT_BLOCKS if self.tile else 1
 
 
-class Site(NamedTuple):
-    """A formula, and the room for its arguments, whose byte offsets the methods give.
+class FormulaSlot(NamedTuple):
+    """A place in a template for a formula, and the layout of its arguments. The methods give their byte offsets.
 
-    A walk splits an index into one digit an axis, and adds each digit times a stride to every channel.
-    The channels are each view's offset, then each bounded coordinate, then the cells left in the quad's row.
+    The generated code keeps integer cursors: each view's offset, then each bounded coordinate, then the elements left
+    in the vec4's row. A walk is a list of axes. It splits a flat index into a position along each, and moves every
+    cursor by that position times its stride.
     """
 
     formula: Formula
@@ -73,7 +74,7 @@ class Site(NamedTuple):
     rank: int
 
     @property
-    def channels(self) -> int:
+    def cursors(self) -> int:
         return self.views + self.bounds + 1
 
     @property
@@ -83,24 +84,24 @@ class Site(NamedTuple):
     def address_at(self, view: int) -> int:
         return 8 * view
 
-    def constant_at(self, slot: int) -> int:
-        return 8 * (self.views + slot)
+    def constant_at(self, constant: int) -> int:
+        return 8 * (self.views + constant)
 
-    def channel_at(self, channel: int) -> int:
-        """Three words: its start, its stride inside a quad, and a limit.
+    def cursor_at(self, cursor: int) -> int:
+        """Where a cursor's three words lie: its start, its stride inside a vec4, and a limit.
 
-        A coordinate must stay below its limit. A view takes a vector access when the quad has more cells than that.
+        A coordinate must stay below its limit. A view takes a vector access when the vec4 has more cells than that.
         """
-        return self.constant_at(self.constants) + 12 * channel
+        return self.constant_at(self.constants) + 12 * cursor
 
     @property
     def axis_bytes(self) -> int:
-        """The size, its division multiplier and shift, and each channel's stride."""
-        return 4 * (3 + self.channels)
+        """An axis holds its size, the multiplier and shift that divide by it, and each cursor's stride."""
+        return 4 * (3 + self.cursors)
 
     def walk_at(self, walk: int) -> int:
-        """The number of axes, and then the axes from the innermost on."""
-        return self.channel_at(self.channels) + walk * (4 + self.rank * self.axis_bytes)
+        """Where a walk lies: its number of axes, and then the axes from the innermost on."""
+        return self.cursor_at(self.cursors) + walk * (4 + self.rank * self.axis_bytes)
 
     @property
     def nbytes(self) -> int:
@@ -108,15 +109,15 @@ class Site(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """It holds no size, so one compiled kernel serves every shape."""
+    """All that a kernel is compiled from. It holds no size, so one compiled kernel serves every shape."""
 
-    skeleton: Skeleton
-    sites: tuple[Site, ...]
-    combine: Combine | None = None
+    template: KernelTemplate
+    slots: tuple[FormulaSlot, ...]
+    combine: ReduceOp | None = None
 
     @property
     def name(self) -> str:
-        return f"tapegraph_{self.skeleton.name}"
+        return f"tapegraph_{self.template.name}"
 
 
-COPY = Kernel(Skeleton("copy", np.dtype(np.uint8)), ())
+COPY = Kernel(KernelTemplate("copy", np.dtype(np.uint8)), ())

@@ -1,10 +1,8 @@
 """Every primitive is a step as it stands."""
 
-from collections.abc import Sequence
+from tapegraph.runtime.node_work import work_of
+from tapegraph.runtime.plan import Planner
 
-from tapegraph.opcodes.primitives.nodes import Node
-from tapegraph.runtime.devices import Target
-
-
-def select_steps(nodes: Sequence[Node], target: Target) -> Sequence[Node]:
-    return nodes
+PLANNER = Planner(
+    select_steps=lambda nodes, target: nodes, step_cycles=lambda nodes: [work.cost for work in work_of(nodes)]
+)

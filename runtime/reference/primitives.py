@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.primitives.formula import Map
 from tapegraph.opcodes.primitives.nodes import (
-    Combine,
+    Compute,
     Contract,
     Convolve,
     ConvPass,
     Core,
     Node,
     Reduce,
+    ReduceOp,
     Scatter,
 )
-from tapegraph.opcodes.primitives.view import View
-from tapegraph.runtime.host import HostMemory
+from tapegraph.opcodes.primitives.view import Buffer, View
+
+# Gives a buffer's elements as a flat array.
+Memory: TypeAlias = Callable[[Buffer], Array]
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -52,22 +55,23 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "where": np.where,
     "cast": np.asarray,
 }
-_COMBINE: dict[Combine, np.ufunc] = {Combine.SUM: np.add, Combine.MAX: np.maximum, Combine.MIN: np.minimum}
+_UFUNCS: dict[ReduceOp, np.ufunc] = {ReduceOp.SUM: np.add, ReduceOp.MAX: np.maximum, ReduceOp.MIN: np.minimum}
 
 
-def run_node(node: Node, memory: HostMemory) -> None:
+def run_node(node: Node, memory: Memory) -> None:
     if isinstance(node, Scatter):
         _scatter(node, memory)
         return
+    assert isinstance(node, Compute)
     core = None if node.core is None else _core(node.core, node.map.shape, memory)
     for output, value in zip(node.map.outputs, _evaluate(node.map, memory, core), strict=True):
         _array(output, memory)[...] = value
 
 
-def _array(view: View, memory: HostMemory) -> Array:
+def _array(view: View, memory: Memory) -> Array:
     size = view.dtype.itemsize
     strides = [stride * size for stride in view.strides]
-    return np.ndarray(view.shape, view.dtype, memory[view.buffer], view.offset * size, strides)
+    return np.ndarray(view.shape, view.dtype, memory(view.buffer), view.offset * size, strides)
 
 
 def _offsets(view: View) -> Array:
@@ -75,18 +79,18 @@ def _offsets(view: View) -> Array:
     return np.asarray(view.offset + sum(grid * stride for grid, stride in zip(grids, view.strides, strict=True)))
 
 
-def _evaluate(source: Map, memory: HostMemory, core: Array | None = None) -> list[Array]:
+def _evaluate(source: Map, memory: Memory, core: Array | None = None) -> list[Array]:
     values: list[Array] = []
     for term in source.formula.terms:
         arguments = [values[argument] for argument in term.arguments]
         value: Any
         if term.operation == "load":
             value = _array(source.inputs[term.slot], memory)
-        elif term.operation == "position":
+        elif term.operation == "iota":
             value = _offsets(source.inputs[term.slot])
         elif term.operation == "gather":
             origin = source.inputs[term.slot]
-            value = memory[origin.buffer][_offsets(origin) + arguments[0]]
+            value = memory(origin.buffer)[_offsets(origin) + arguments[0]]
         elif term.operation == "constant":
             value = source.constants[term.slot]
         elif term.operation == "literal":
@@ -95,15 +99,15 @@ def _evaluate(source: Map, memory: HostMemory, core: Array | None = None) -> lis
             value = core
         else:
             value = _OPERATIONS[term.operation](*arguments)
-        values.append(np.asarray(value).astype(term.dtype))  # A copy: an output may overlay what was loaded.
+        values.append(np.asarray(value).astype(term.dtype))  # A copy: an output may alias what was loaded.
     return [np.broadcast_to(values[result], source.shape) for result in source.formula.results]
 
 
-def _core(core: Core, shape: tuple[int, ...], memory: HostMemory) -> Array:
+def _core(core: Core, shape: tuple[int, ...], memory: Memory) -> Array:
     if isinstance(core, Reduce):
         (values,) = _evaluate(core.source, memory)
         # One contiguous axis, along which NumPy adds pairwise.
-        return np.asarray(_COMBINE[core.combine].reduce(np.ascontiguousarray(values).reshape(*shape, -1), axis=-1))
+        return np.asarray(_UFUNCS[core.combine].reduce(np.ascontiguousarray(values).reshape(*shape, -1), axis=-1))
     a, b = _array(core.a, memory), _array(core.b, memory)
     if isinstance(core, Contract):
         return np.broadcast_to(_contract(a, b, len(shape)), shape)
@@ -131,24 +135,28 @@ def _convolve(core: Convolve, a: Array, b: Array, shape: tuple[int, ...]) -> Arr
     x, w, y = passes[core.kind]
     stride, dilation, before, groups = core.geometry
     x, y = (image.reshape(len(image), groups, -1, *image.shape[2:]) for image in (x, y))
-    w = w.reshape(groups, -1, *w.shape[1:])
+    w, space = w.reshape(groups, -1, *w.shape[1:]), "dhw"[-len(stride) :]
     for tap in np.ndindex(w.shape[3:]):
-        cells = [np.arange(y.shape[3 + i]) * stride[i] + tap[i] * dilation[i] - before[i] for i in range(2)]
-        inside = [np.flatnonzero((cells[i] >= 0) & (cells[i] < x.shape[3 + i])) for i in range(2)]
-        at_y = (..., inside[0][:, None], inside[1])
-        at_x = (..., cells[0][inside[0]][:, None], cells[1][inside[1]])
+        cells = [np.arange(size) * stride[i] + tap[i] * dilation[i] - before[i] for i, size in enumerate(y.shape[3:])]
+        inside = [np.flatnonzero((cells[i] >= 0) & (cells[i] < size)) for i, size in enumerate(x.shape[3:])]
+        at_y: Any = (..., *np.ix_(*inside))
+        at_x: Any = (..., *np.ix_(*map(np.take, cells, inside)))
         at_w = (..., *tap)
         if core.kind is ConvPass.OUTPUT:
-            y[at_y] += np.einsum("ngchw,gkc->ngkhw", x[at_x], w[at_w], optimize=True)
+            y[at_y] += np.einsum(f"ngc{space},gkc->ngk{space}", x[at_x], w[at_w], optimize=True)
         elif core.kind is ConvPass.INPUT:
-            x[at_x] += np.einsum("ngkhw,gkc->ngchw", y[at_y], w[at_w], optimize=True)
+            x[at_x] += np.einsum(f"ngk{space},gkc->ngc{space}", y[at_y], w[at_w], optimize=True)
         else:
-            w[at_w] = np.einsum("ngkhw,ngchw->gkc", y[at_y], x[at_x], optimize=True)
+            w[at_w] = np.einsum(f"ngk{space},ngc{space}->gkc", y[at_y], x[at_x], optimize=True)
     return result
 
 
-def _scatter(node: Scatter, memory: HostMemory) -> None:
+def _scatter(node: Scatter, memory: Memory) -> None:
     source, index, output = (_array(view, memory) for view in (node.source, node.index, node.output))
-    output[...] = node.combine.identity(output.dtype)
     inside = (index >= 0) & (index < output.shape[-1])
-    _COMBINE[node.combine].at(output, (*np.nonzero(inside)[:-1], index[inside]), source[inside])
+    cells = (*np.nonzero(inside)[:-1], index[inside])
+    if node.combine is ReduceOp.LAST:
+        output[cells] = source[inside]
+    else:
+        output[...] = node.combine.identity(output.dtype)
+        _UFUNCS[node.combine].at(output, cells, source[inside])

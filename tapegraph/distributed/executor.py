@@ -8,20 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapegraph.distributed.independence import has_batch
-from tapegraph.distributed.launch import shared_target
 from tapegraph.distributed.ranks import Ranks, known_to_all
-from tapegraph.distributed.stages import Stage, Stages, changed_tensors, split_program, trains
+from tapegraph.distributed.stages import Stage, Stages, split_program, trains
 from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.errors import InputError
-from tapegraph.opcodes.operands import Ref, Role
-from tapegraph.opcodes.primitives.lowering import IndexCheck
-from tapegraph.opcodes.sizes import concrete, substitute
+from tapegraph.opcodes.operands import Ref
+from tapegraph.opcodes.sizes import BATCH_NAME, Sizes, evaluate
 from tapegraph.opcodes.tape_data import Program, TapeData
-from tapegraph.runtime.arrays import batch_size, convert_inputs
+from tapegraph.runtime.arrays import convert_inputs, input_sizes
+from tapegraph.runtime.devices import Target
 from tapegraph.runtime.executor import Executor
-from tapegraph.runtime.plan import Plan
 from tapegraph.runtime.pool import TensorPool
-from tapegraph.runtime.verifier import Command, verify_program
+from tapegraph.runtime.verifier import Command, decoded, verify_program
 
 
 class _Reach(NamedTuple):
@@ -36,6 +34,7 @@ class _Share(NamedTuple):
     """What a rank tells the others before a step."""
 
     batch: int
+    other_sizes: Sizes
     counts: dict[str, Array]
     # What must be the same on all ranks.
     facts: Mapping[str, object]
@@ -45,7 +44,7 @@ class _Share(NamedTuple):
 class _WatchedPool(TensorPool):
     def __init__(self, data: TapeData, pool: TensorPool) -> None:
         super().__init__(data)
-        self.blocks = pool.blocks
+        self.blocks, self.versions = pool.blocks, pool.versions
         # The tensors that this rank has changed by itself since they were last compared.
         self.unchecked: set[str] = set()
 
@@ -59,18 +58,18 @@ class SharedExecutor(Executor):
 
     pool: _WatchedPool
 
-    def __init__(self, data: TapeData, ranks: Ranks, device: str, threads: int | None, allow_tf32: bool) -> None:
-        target = shared_target(ranks, device, threads, allow_tf32)
+    def __init__(self, data: TapeData, ranks: Ranks, target: Target) -> None:
         hardware = f"{target.backend}, threads={target.threads}, allow_tf32={target.allow_tf32}"
+        hardware += "" if target.allow_winograd else ", allow_winograd=False"
         ranks.require_same(lambda: {"the device": hardware}, "their parameters would drift apart")
         ranks.require_same(lambda: _fingerprint(data), "all must start from the same tape and state")
         self._ranks = ranks
         # The stages are added to `_data` as programs, and this stays without them.
         self._tape = replace(data.copy(), values={})
         self._origins: dict[str, tuple[Program, list[Command]]] = {}
-        self._verified: set[tuple[str, int]] = set()
+        self._verified: set[tuple[object, ...]] = set()
         self._reaches: dict[str, _Reach] = {}
-        self._stages: dict[tuple[str, tuple[str, ...]], Stages] = {}
+        self._stages: dict[tuple[object, ...], Stages] = {}
         opened = False
 
         def open_device() -> None:
@@ -105,7 +104,7 @@ class SharedExecutor(Executor):
         values: dict[str, Any] = {}
         shares = self._ranks.gather(lambda: self._begin(program, inputs, keep, values))
         self._require_agreement(program, shares)
-        stages = self._split(program, keep)
+        stages = self._split(program, keep, next(share.other_sizes for share in shares if share.batch))
         values[stages.global_batch.id] = np.array(sum(share.batch for share in shares), stages.global_batch.dtype)
         for name in stages.count.program.outputs:
             values[name] = np.asarray(sum(share.counts[name] for share in shares if share.batch))
@@ -134,28 +133,34 @@ class SharedExecutor(Executor):
     ) -> _Share:
         """Puts this rank's inputs into ``values``."""
         self._require_open()
-        stages, declared = self._split(program, keep), self._declared_inputs[program.name]
+        declared = self._declared_inputs[program.name]
         arrays = convert_inputs(program, declared, inputs, self._adopt)
         facts: dict[str, object] = {"the program to run": repr(program.name), "the ids to keep": repr(keep)}
         for (name, tensor), array in zip(declared.items(), arrays, strict=True):
             values[name] = array if isinstance(array, np.ndarray) else inputs[name]
             if isinstance(array, np.ndarray) and not has_batch(tensor.ref):
                 facts[f"the input {name!r}, which has no batch axis"] = checksum(array)
-        refs, shapes = [tensor.ref for tensor in declared.values()], [array.shape for array in arrays]
-        empty = any(map(has_batch, refs)) and shapes == [empty_shape(ref) for ref in refs]
-        batch = 0 if empty else batch_size(list(declared.values()), shapes)
-        if batch and (program.name, batch) not in self._verified:
-            # A stage would refuse this size too, but not by the program's own commands.
-            verify_program(self._data, program, batch)
-            self._verified.add((program.name, batch))
-        counts = self._rehearse(stages.count, values) if batch and stages.count.origins else {}
-        return _Share(batch, counts, facts, self.pool.unchecked & self._reach(program).used)
+        shapes, unchecked = [array.shape for array in arrays], self.pool.unchecked & self._reach(program).used
+        sizes = input_sizes(program, shapes, fewest_examples=0)
+        if (program.name, *shapes) not in self._verified and sizes[BATCH_NAME]:
+            # A stage would refuse these sizes too, but not by the program's own commands.
+            verify_program(self._data, program, sizes)
+            self._verified.add((program.name, *shapes))
+        if not (batch := sizes.pop(BATCH_NAME)):
+            return _Share(0, sizes, {}, facts, unchecked)
+        stages = self._split(program, keep, sizes)
+        counts = self._rehearse(stages.count, values) if stages.count.origins else {}
+        return _Share(batch, sizes, counts, facts, unchecked)
 
     def _require_agreement(self, program: Program, shares: list[_Share]) -> None:
         advice = "a step needs the same on all ranks; nothing was changed"
         self._ranks.compare([share.facts for share in shares], advice)
         if not any(share.batch for share in shares):
             raise known_to_all(InputError(f"program {program.name!r} needs an example on at least one rank"))
+        # A rank with no examples goes by the others' sizes.
+        usual = next(share.other_sizes for share in shares if share.batch)
+        sizes = (share.other_sizes if share.batch else usual for share in shares)
+        self._ranks.compare([{f"the size {name!r}": value for name, value in each.items()} for each in sizes], advice)
         if unchecked := {name for share in shares for name in share.unchecked}:
             self._ranks.require_same(
                 lambda: checksums({name: self.pool.read(name) for name in sorted(unchecked)}), advice
@@ -175,33 +180,35 @@ class SharedExecutor(Executor):
         name = stage.program.name
         return super().run(name, {each: values[each] for each in self._declared_inputs[name]})
 
-    def _index_error(self, program: Program, plan: Plan, check: IndexCheck) -> InputError:
-        """For a stage, it names the whole program and that program's command."""
-        if program.name in self._origins:
-            program, commands = self._origins[program.name]
-            plan = replace(plan, graph=replace(plan.graph, commands=commands))
-        return super()._index_error(program, plan, check)
+    def _origin(self, program: Program, position: int) -> tuple[Program, Command]:
+        """For a stage, those of the whole program."""
+        if program.name not in self._origins:
+            return super()._origin(program, position)
+        whole, commands = self._origins[program.name]
+        return whole, commands[position]
 
-    def _split(self, program: Program, keep: tuple[str, ...]) -> Stages:
-        if (program.name, keep) not in self._stages:
-            stages = self._stages[program.name, keep] = split_program(self._data, program, self._ranks.rank, keep)
+    def _split(self, program: Program, keep: tuple[str, ...], other_sizes: Sizes) -> Stages:
+        key = program.name, keep, *other_sizes.values()
+        if key not in self._stages:
+            stages = self._stages[key] = split_program(
+                self._data, program.with_sizes(other_sizes), self._ranks.rank, keep
+            )
             for each, origins in (stages.count, stages.gradient, stages.update):
                 self._data.programs[each.name], self._declared_inputs[each.name] = each, each.inputs
                 self._origins[each.name] = program, origins
-        return self._stages[program.name, keep]
+        return self._stages[key]
 
     def _reach(self, program: Program) -> _Reach:
         if program.name not in self._reaches:
-            commands, counter = verify_program(self._data, program), {*filter(None, [program.counter])}
-            used = {ref.id for each in commands for ref in each.instruction.refs(*Role)} - program.tensors.keys()
-            changed = {*changed_tensors(program, commands)}
-            self._reaches[program.name] = _Reach(trains(program, commands), used | counter, changed | counter)
+            source, counter = decoded(self._data, program), {*filter(None, [program.counter])}
+            used = {*source.reads, *source.writes} - program.tensors.keys()
+            self._reaches[program.name] = _Reach(trains(source), used | counter, {*source.changed, *counter})
         return self._reaches[program.name]
 
 
 def empty_shape(ref: Ref) -> tuple[int, ...]:
     """The shape on a rank that has no examples."""
-    return concrete(substitute(size, 0) for size in ref.shape)
+    return tuple(evaluate(size, {BATCH_NAME: 0}) for size in ref.shape)
 
 
 def checksum(array: Array) -> int:

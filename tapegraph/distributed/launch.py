@@ -4,12 +4,13 @@ import atexit
 import os
 import socket
 import sys
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 from tapegraph.distributed.ranks import Ranks
 from tapegraph.opcodes.errors import DeviceError, InputError
-from tapegraph.runtime.devices import Target, choose_target, cuda_devices, usable_cores
+from tapegraph.runtime.devices import Target, usable_cores
+from tapegraph.self_test.trust import trusted_target
 
 # Set by MPICH and its relatives, Open MPI, and Slurm's srun.
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -56,7 +57,7 @@ def _abort_after_uncaught_error() -> None:
     atexit.register(lambda: abort_at_exit() if hasattr(sys, "last_value") else None)
 
 
-def shared_target(ranks: Ranks, device: str, threads: int | None, allow_tf32: bool) -> Target:
+def shared_target(ranks: Ranks, device: str, threads: int | None, **switches: Any) -> Target:
     """By default the ranks of a host divide its cores, and take its GPUs in turn."""
     host, cores = socket.gethostname(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     places = ranks.gather(lambda: (host, cores))
@@ -65,11 +66,5 @@ def shared_target(ranks: Ranks, device: str, threads: int | None, allow_tf32: bo
     turn = sum(other == host for other, _ in places[: ranks.rank])
     # Sums may round differently on another number of threads, so all ranks take the smallest share.
     share = min(ranks.gather(lambda: max(1, usable_cores() // rivals)))
-
-    def choose() -> Target:
-        target = choose_target(device, share if threads is None else threads, allow_tf32)
-        if target.backend == "cuda" and ":" not in device:
-            return replace(target, ordinal=turn % max(1, len(cuda_devices())))
-        return target
-
-    return ranks.gather(choose)[ranks.rank]
+    chosen = partial(trusted_target, device, share if threads is None else threads, turn=turn, **switches)
+    return ranks.gather(chosen)[ranks.rank]

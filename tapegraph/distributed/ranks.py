@@ -19,6 +19,8 @@ Value = TypeVar("Value")
 # A wait shorter than this is the usual gap between ranks, and waking from sleep would lengthen every step.
 SPIN_SECONDS = 0.01
 LONGEST_NAP_SECONDS = 0.01
+# Before MPI 4.0, a message's count is a 32-bit integer.
+MAX_MESSAGE_ELEMENTS = 2**30
 _KNOWN_TO_ALL = "known_to_all_ranks"
 
 
@@ -83,13 +85,14 @@ class Ranks:
         return [sum(each) for each in zip(*self.gather(lambda: numbers), strict=True)]
 
     def add_up(self, buffers: list[Array]) -> None:
-        """Sum each buffer over the ranks, in place. MPI gives all ranks the same bits."""
+        """Sum each flat buffer over the ranks, in place. MPI gives all ranks the same bits."""
         from mpi4py import MPI
 
         assert self.comm is not None
         _wait_idly(self.comm.Ibarrier())
         for buffer in buffers:
-            self.comm.Allreduce(MPI.IN_PLACE, buffer)
+            for start in range(0, len(buffer), MAX_MESSAGE_ELEMENTS):
+                self.comm.Allreduce(MPI.IN_PLACE, buffer[start : start + MAX_MESSAGE_ELEMENTS])
 
     def _exchange(self, value: Value, error: Exception | None) -> list[Value]:
         if self.comm is None or self.size == 1:

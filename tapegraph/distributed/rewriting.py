@@ -7,7 +7,7 @@ and whatever needs the whole of it waits for the all-reduce. A mean is such a su
 from typing import NamedTuple
 
 from tapegraph.distributed.draft import Draft, Needs
-from tapegraph.distributed.independence import Independence, UnsplittableError, has_batch
+from tapegraph.distributed.independence import Independence, UnsplittableError, has_batch, linear_terms
 from tapegraph.opcodes.dart.memory import ZeroGrad
 from tapegraph.opcodes.dtypes import INT64, DType
 from tapegraph.opcodes.instruction import Backward, Instruction
@@ -18,7 +18,7 @@ from tapegraph.opcodes.native.memory import Assign, Cast, Full, FullSize
 from tapegraph.opcodes.native.randomness import Random
 from tapegraph.opcodes.native.reductions import Mean, MeanBackward, Sum, SumBackward
 from tapegraph.opcodes.operands import Ref, Role
-from tapegraph.opcodes.sizes import BATCH, Dim, Size, element_count, linear_terms
+from tapegraph.opcodes.sizes import BATCH, Dim, Size, element_count
 from tapegraph.opcodes.tape_data import Phase, Program, TapeData
 from tapegraph.runtime.verifier import Command
 

@@ -4,7 +4,7 @@ They are ordinary programs, so every back end runs them as it does any other. No
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tapegraph.distributed.draft import Draft, Line, Needs, leading_to
@@ -18,10 +18,10 @@ from tapegraph.opcodes.instruction import Instruction
 from tapegraph.opcodes.native.joining import Cat, Split
 from tapegraph.opcodes.native.memory import Assign, Full
 from tapegraph.opcodes.operands import Ref, Role
-from tapegraph.opcodes.sizes import BATCH
+from tapegraph.opcodes.sizes import Size
 from tapegraph.opcodes.tape_data import Declaration, Kind, Phase, Program, Section, TapeData
 from tapegraph.runtime.graph import wanted_results
-from tapegraph.runtime.verifier import Command, Scope, verify_program
+from tapegraph.runtime.verifier import Command, DecodedProgram, decoded
 
 
 class Stage(NamedTuple):
@@ -47,23 +47,21 @@ class Stages:
     results: dict[str, Ref]
 
 
-def changed_tensors(program: Program, commands: Sequence[Command]) -> dict[str, Ref]:
-    return {ref.id: ref for each in commands for ref in each.instruction.writes if ref.id not in program.tensors}
-
-
-def trains(program: Program, commands: Sequence[Command]) -> bool:
+def trains(source: DecodedProgram) -> bool:
     """Whether the ranks run it together. Any other program is each rank's own affair."""
-    return bool(changed_tensors(program, commands)) and any(each.phase is not Phase.FORWARD for each in commands)
+    return bool(source.changed) and any(each.phase is not Phase.FORWARD for each in source.commands)
 
 
 def split_program(data: TapeData, program: Program, rank: int = 0, keep: Sequence[str] = ()) -> Stages:
-    commands, refusal = verify_program(data, program), f"program {program.name!r} cannot be split among ranks"
+    """The batch must be its only free size."""
+    source, refusal = decoded(data, program), f"program {program.name!r} cannot be split among ranks"
+    commands = source.commands
     inputs = [each.ref for each in program.inputs.values()]
-    if not trains(program, commands):
+    if not trains(source):
         raise InputError(f"{refusal}: it has no backward or update phase that changes a persistent tensor")
     if inputs and not any(map(has_batch, inputs)) and any(each.phase is Phase.BACKWARD for each in commands):
         raise InputError(f'{refusal}: its inputs have fixed sizes; record or import it with "batch"')
-    wanted, draft = wanted_results(program, Scope(data, program, BATCH), keep), Draft(data, program, commands[0])
+    wanted, draft = wanted_results(source, keep), Draft(data, program, commands[0])
     try:
         rewriter = Rewriter(data, program, draft, rank)
         for command in commands:
@@ -71,7 +69,7 @@ def split_program(data: TapeData, program: Program, rank: int = 0, keep: Sequenc
     except UnsplittableError as error:
         raise InputError(f"{refusal}: {draft.origin}: {error}{_likely_cause(commands, draft.origin)}") from None
     results = {name: rewriter.whole(ref) for name, ref in wanted.items()}
-    new_values = {ref: rewriter.whole(ref) for ref in changed_tensors(program, commands).values()}
+    new_values = {ref: rewriter.whole(ref) for ref in source.changed.values()}
     shared = {ref.id: ref for ref in results.values() if not has_batch(ref)}
     late = leading_to(draft.lines, [*shared.values(), *new_values.values()])
     used = {*shared.values(), *new_values.values(), *(ref for line in late for ref in line.instruction.reads)}
@@ -81,16 +79,18 @@ def split_program(data: TapeData, program: Program, rank: int = 0, keep: Sequenc
 
     def at_the_cut(instructions: Sequence[Instruction]) -> list[Line]:
         # In the backward phase, fusion would put off each gradient until the packing, and keep its activations.
-        return [Line(each, commands[-1]._replace(phase=Phase.UPDATE), Needs.TOTALS) for each in instructions]
+        return [Line(each, replace(commands[-1], phase=Phase.UPDATE), Needs.TOTALS) for each in instructions]
 
     early = [line for line in draft.lines if Needs.TOTALS not in line.needs] + at_the_cut(packing)
     late = at_the_cut(unpacking) + late + at_the_cut([Assign(x=new, y=ref) for ref, new in new_values.items()])
-    late = [line._replace(origin=line.origin._replace(phase=Phase.UPDATE)) for line in late]
+    late = [line._replace(origin=replace(line.origin, phase=Phase.UPDATE)) for line in late]
     known = [*inputs, rewriter.global_batch, *rewriter.counts]
     own = {ref.id: ref for ref in (*buffers, *filter(has_batch, results.values()))}
     counts = {total.id: part for total, part in rewriter.counts.items()}
     name = f"{program.name}, keeping {list(keep)}" if keep else program.name
-    while any(other.startswith(f"{name}: ") for other in data.programs):
+    taken = {other.rpartition(": ")[0] for other in data.programs}
+    name += f" ({len(data.programs)})" * (name in taken)
+    while name in taken:
         name += "'"
     return Stages(
         _stage(data, program, f"{name}: count", leading_to(draft.lines, counts.values()), known, counts),
@@ -149,7 +149,8 @@ def _stage(
     for ref in named:
         if ref.id not in tensors and ref.id not in data.tensors:
             tensors[ref.id] = Declaration(ref.id, *ref.type, Kind.TEMPORARY)
-    encoded = [encode(line.instruction) for line in lines]
+    table: dict[Size, int] = {}
+    encoded = [encode(line.instruction, table) for line in lines]
     program = Program(
         name,
         b"".join(encoded),
@@ -157,5 +158,6 @@ def _stage(
         tensors,
         {output: ref.id for output, ref in outputs.items()},
         counter=whole.counter if last or any(line.instruction.counts_runs for line in lines) else None,
+        sizes=tuple(table),
     )
     return Stage(program, [line.origin for line in lines])

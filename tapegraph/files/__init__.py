@@ -1,1 +1,4 @@
-"""Reading and writing files."""
+"""Reads and writes files: tapes, arrays, weights and photographs.
+
+``tape_file`` and ``header`` implement docs/format.md. ``atomic`` makes every write whole or not at all.
+"""

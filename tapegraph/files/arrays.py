@@ -3,7 +3,8 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from tokenize import TokenError
 from typing import BinaryIO
 
@@ -34,30 +35,49 @@ _SAFETENSORS_TYPES = {"BOOL": "?", "BF16": "<u2"} | {
 }
 
 
-def read_arrays(path: PathLike) -> Array | dict[str, Array]:
+class Archive(Mapping[str, Array]):
+    """Reads an array when it is asked for, so that one which nothing uses cannot spoil the file."""
+
+    def __init__(self, path: PathLike, names: Collection[str], read: Callable[[str], Array]) -> None:
+        self._path, self._names, self._read = path, dict.fromkeys(names), read
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self:
+            raise KeyError(name)
+        with _explaining(self._path, repr(name)):
+            return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@contextmanager
+def open_arrays(path: PathLike) -> Iterator[Array | Archive]:
     """The one array of a .npy file, mapped so that it may be larger than memory, or an archive's arrays by name."""
+    content: Array | Archive
     with reading(path) as file:
-        try:
+        with _explaining(path, "it"):
             match identify(file):
                 case Format.NPY:
-                    return np.asarray(np.lib.format.open_memmap(os.fspath(path), mode="r"))
+                    content = _map_npy(path)
                 case Format.ZIP:
-                    return _read_npz(file)
+                    content = _open_npz(path, file)
                 case Format.SAFETENSORS:
-                    return _read_safetensors(file)
-            problem = f"not a .npy, .npz or .safetensors file: {describe(file)}"
-        except FormatError as error:
-            problem = str(error)
-        except MemoryError as error:
-            problem = f"it claims more than fits in memory: {error}"
-        except _DAMAGE as error:
-            problem = f"the file is damaged or cut short: {error}"
-            if "object" in str(error).lower() and isinstance(error, ValueError):
-                problem = (
-                    "it holds an array of Python objects, and loading those could run code; "
-                    "save numbers in rows of equal length, such as np.stack(rows).astype('float32')"
-                )
-    raise FormatError(f"{os.fspath(path)}: {problem}")
+                    content = _open_safetensors(path, file)
+                case _:
+                    raise FormatError(f"not a .npy, .npz or .safetensors file: {describe(file)}")
+        yield content
+
+
+def read_arrays(path: PathLike) -> Array | dict[str, Array]:
+    with open_arrays(path) as content:
+        return dict(content) if isinstance(content, Archive) else content
 
 
 def read_archive(path: PathLike) -> dict[str, Array]:
@@ -82,25 +102,60 @@ def write_npz(path: PathLike, arrays: Mapping[str, Array]) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _read_npz(file: BinaryIO) -> dict[str, Array]:
-    with np.load(file, allow_pickle=False) as archive:
-        if any(name.endswith(".pkl") for name in archive.files):
-            raise FormatError("it is a PyTorch pickle, which could run code; save its tensors as .safetensors")
-        arrays = dict(archive)
-    for name, array in arrays.items():
-        if not isinstance(array, np.ndarray):
+@contextmanager
+def _explaining(path: PathLike, subject: str) -> Iterator[None]:
+    """Turns the libraries' errors into ours. ``subject`` names the array that is being read."""
+    try:
+        yield
+    except FormatError as error:
+        problem = str(error)
+    except MemoryError as error:
+        problem = f"{subject} claims more than fits in memory: {error}"
+    except _DAMAGE as error:
+        problem = f"the file is damaged or cut short: {error}"
+        if "object" in str(error).lower() and isinstance(error, ValueError):
+            problem = (
+                f"{subject} holds an array of Python objects, and loading those could run code; "
+                "save numbers in rows of equal length, such as np.stack(rows).astype('float32')"
+            )
+    else:
+        return
+    raise FormatError(f"{os.fspath(path)}: {problem}")
+
+
+def _map_npy(path: PathLike) -> Array:
+    try:
+        return np.asarray(np.lib.format.open_memmap(os.fspath(path), mode="r"))
+    except OSError as error:
+        # Windows answers a mapping that is longer than its file with ERROR_NOT_ENOUGH_MEMORY.
+        if getattr(error, "winerror", None) == 8:
+            raise EOFError("the array is longer than the file") from None
+        raise
+
+
+def _open_npz(path: PathLike, file: BinaryIO) -> Archive:
+    members = np.load(file, allow_pickle=False)
+    if any(name.rpartition("/")[2] == "data.pkl" for name in members.zip.namelist()):
+        raise FormatError("it is a PyTorch pickle, which could run code; save its tensors as .safetensors")
+
+    def read(name: str) -> Array:
+        if not isinstance(array := members[name], np.ndarray):
             raise FormatError(f"it is a zip file, but its member {name!r} is not a NumPy array")
-    return arrays
+        return array
+
+    return Archive(path, members.files, read)
 
 
-def _read_safetensors(file: BinaryIO) -> dict[str, Array]:
-    arrays = {}
+def _open_safetensors(path: PathLike, file: BinaryIO) -> Archive:
     tensors = dict(safetensors.deserialize(file.read()))  # type: ignore[no-untyped-call]
-    for name, tensor in sorted(tensors.items()):
+
+    def read(name: str) -> Array:
+        tensor = tensors[name]
         if tensor["dtype"] not in _SAFETENSORS_TYPES:
             raise FormatError(f"{name!r} has the type {tensor['dtype']}, which tapegraph cannot read")
         array = np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]])
         if tensor["dtype"] == "BF16":  # It is the upper half of a float32.
             array = (array.astype(np.uint32) << 16).view(np.float32)
-        arrays[name] = array.reshape(tensor["shape"])
-    return arrays
+        return array.reshape(tensor["shape"])
+
+    return Archive(path, sorted(tensors), read)

@@ -8,6 +8,7 @@ from tapegraph.files.arrays import write_npz
 from tapegraph.files.atomic import PathLike
 from tapegraph.files.tape_file import write_tape
 from tapegraph.files.weights import weights_of, write_safetensors
+from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.errors import InputError
 from tapegraph.opcodes.tape_data import TapeData, listing
 from tapegraph.training.pruning import tensors_used, without_tensors
@@ -35,9 +36,12 @@ def exported_program(data: TapeData, program: str | None) -> str:
     return "predict"
 
 
+def exported_weights(data: TapeData, program: str | None) -> dict[str, Array]:
+    return weights_of(data, data.tensors.keys() if program is None else tensors_used(data, [data.program(program)]))
+
+
 def export_weights(data: TapeData, path: PathLike, program: str | None) -> None:
-    ids = data.tensors.keys() if program is None else tensors_used(data, [data.program(program)])
-    _WEIGHT_WRITERS[export_suffix(path)](path, weights_of(data, ids))
+    _WEIGHT_WRITERS[export_suffix(path)](path, exported_weights(data, program))
 
 
 def export_slim_tape(data: TapeData, path: PathLike, program: str) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from tapegraph.files.arrays import read_archive
 from tapegraph.files.atomic import PathLike, replacing
+from tapegraph.files.checkpoints import prefix_advice, read_checkpoint, without_wrappers
 from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.errors import FormatError, InputError
 from tapegraph.opcodes.tape_data import Declaration, Kind, TapeData, listing
@@ -45,8 +45,8 @@ def matched_weights(data: TapeData, source: PathLike | Mapping[str, Any]) -> dic
     """New values by id. One error names all that is missing, extra or misshapen."""
     if not isinstance(source, Mapping | str | os.PathLike):
         raise InputError(f"load_weights takes a path or a dict of arrays by id, not {type(source).__name__}")
-    given = source if isinstance(source, Mapping) else read_archive(source)
     owners = {name: tensor for tensor in data.tensors.values() for name in _names(tensor)}
+    given = without_wrappers(source if isinstance(source, Mapping) else read_checkpoint(source), owners)
     arrays = {name: _widened(given[name], f"the weight {name!r}") for name in given if name in owners}
     found = {owners[name].id for name in arrays}
     missing = [name for name, tensor in data.tensors.items() if name not in found and _is_required(tensor)]
@@ -71,6 +71,8 @@ def matched_weights(data: TapeData, source: PathLike | Mapping[str, Any]) -> dic
 
 def _mismatches(missing: list[str], extra: list[str], misshapen: list[str]) -> str:
     lines = [f"  {label}: {listing(names)}" for label, names in (("missing", missing), ("extra", extra)) if names]
+    if advice := prefix_advice(missing, extra):
+        lines.append(f"  {advice}")
     lines += [f"  misshapen: {each}" for each in misshapen[:_MOST_SHOWN]]
     if len(misshapen) > _MOST_SHOWN:
         lines.append(f"  misshapen: {len(misshapen) - _MOST_SHOWN} more")

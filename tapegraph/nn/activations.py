@@ -146,3 +146,30 @@ class PReLU(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return activations.prelu(input, self.weight)
+
+
+@dataclass(eq=False, repr=False)
+class Mish(Module):
+    """``tapegraph.mish``."""
+
+    inplace: bool = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.mish(input)
+
+
+class LogSigmoid(Module):
+    """``tapegraph.logsigmoid``."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.logsigmoid(input)
+
+
+@dataclass(eq=False, repr=False)
+class GLU(Module):
+    """``tapegraph.glu``."""
+
+    dim: int = -1
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.glu(input, self.dim)

@@ -12,6 +12,7 @@ from tapegraph.nn.parameter import Parameter, constant
 from tapegraph.opcodes.dtypes import BOOL, FLOATS, DType
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.rules import require_shape
+from tapegraph.opcodes.sizes import differ, shapes_differ
 from tapegraph.ops.activations import softmax
 from tapegraph.ops.attention import scaled_dot_product_attention
 from tapegraph.ops.choices import masked_fill, triu
@@ -100,9 +101,9 @@ class MultiheadAttention(Module):
         ranks, batch_axis = {required(each).ndim for each in (query, key, value)}, int(not self.batch_first)
         if (
             ranks not in ({2}, {3})
-            or (query.shape[-1], key.shape[-1], value.shape[-1]) != (self.embed_dim, self.kdim, self.vdim)
-            or key.shape[:-1] != value.shape[:-1]
-            or (ranks == {3} and query.shape[batch_axis] != key.shape[batch_axis])
+            or shapes_differ([each.shape[-1] for each in (query, key, value)], [self.embed_dim, self.kdim, self.vdim])
+            or shapes_differ(key.shape[:-1], value.shape[:-1])
+            or (ranks == {3} and differ(query.shape[batch_axis], key.shape[batch_axis]))
         ):
             axes = "batch, length" if self.batch_first else "length, batch"
             raise ShapeError(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.ops.lookups import embedding
 from tapegraph.ops.products import linear
-from tapegraph.ops.randomness import dropout
+from tapegraph.ops.randomness import dropout, dropout1d, dropout2d, dropout3d
 from tapegraph.tensor import Tensor, required
 
 
@@ -75,11 +76,31 @@ class Embedding(Module):
 class Dropout(Module):
     """In training, zeroes each element with probability ``p`` and divides the others by ``1 - p``."""
 
+    _function: ClassVar[Callable[[Tensor, float], Tensor]] = dropout
+
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = as_probability(p, "the dropout probability")
 
     def forward(self, input: Tensor) -> Tensor:
-        return dropout(input, self.p) if self.training and self.p else input
+        return type(self)._function(input, self.p) if self.training and self.p else input
+
+
+class Dropout1d(Dropout):
+    """``tapegraph.dropout1d``, which zeroes whole channels."""
+
+    _function = dropout1d
+
+
+class Dropout2d(Dropout):
+    """``tapegraph.dropout2d``, which zeroes whole channels."""
+
+    _function = dropout2d
+
+
+class Dropout3d(Dropout):
+    """``tapegraph.dropout3d``, which zeroes whole channels."""
+
+    _function = dropout3d
 
 
 @dataclass(eq=False, repr=False)

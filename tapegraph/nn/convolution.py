@@ -9,7 +9,7 @@ from tapegraph.nn.basic import scaled_uniform
 from tapegraph.nn.module import Module
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.sizes import concrete
-from tapegraph.ops.spatial import conv1d, conv2d, conv_transpose1d, conv_transpose2d, pad
+from tapegraph.ops.spatial import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, pad
 from tapegraph.ops.spatial.images import Padding, Pair, as_window, per_axis
 from tapegraph.tensor import Tensor, required
 
@@ -52,7 +52,7 @@ class _Convolution(Module):
         if self.padding_mode != "zeros":
             widths = [width for ends in reversed(self._padding_widths(input)) for width in ends]
             input, padding = pad(input, widths, self.padding_mode), 0
-        convolve = conv1d if self._dims == 1 else conv2d
+        convolve = (conv1d, conv2d, conv3d)[self._dims - 1]
         return convolve(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
     def _sizes(self, input: Tensor) -> tuple[int, ...]:
@@ -82,6 +82,12 @@ class Conv2d(_Convolution):
     _dims = 2
 
 
+class Conv3d(_Convolution):
+    """``tapegraph.conv3d`` with a weight (out_channels, in_channels / groups, depth, rows, columns)."""
+
+    _dims = 3
+
+
 class _TransposedConvolution(_Convolution):
     _transposed = True
 
@@ -104,7 +110,7 @@ class _TransposedConvolution(_Convolution):
     def forward(self, input: Tensor, output_size: Pair | None = None) -> Tensor:
         """``output_size`` chooses among the sizes that a strided convolution would reduce to the input's."""
         extra = self.output_padding if output_size is None else self._output_padding_for(input, output_size)
-        convolve = conv_transpose1d if self._dims == 1 else conv_transpose2d
+        convolve = (conv_transpose1d, conv_transpose2d, conv_transpose3d)[self._dims - 1]
         return convolve(input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation)
 
     def _output_padding_for(self, input: Tensor, output_size: Pair) -> list[int]:
@@ -131,3 +137,9 @@ class ConvTranspose2d(_TransposedConvolution):
     """``tapegraph.conv_transpose2d`` with a weight (in_channels, out_channels / groups, rows, columns)."""
 
     _dims = 2
+
+
+class ConvTranspose3d(_TransposedConvolution):
+    """``tapegraph.conv_transpose3d`` with a weight (in_channels, out_channels / groups, depth, rows, columns)."""
+
+    _dims = 3

@@ -4,6 +4,8 @@ from dataclasses import KW_ONLY, dataclass
 
 from tapegraph.nn.module import Module
 from tapegraph.ops import losses
+from tapegraph.ops.ctc import Lengths, ctc_loss
+from tapegraph.ops.distances import cosine_similarity
 from tapegraph.tensor import Tensor
 
 
@@ -79,3 +81,61 @@ class CrossEntropyLoss(_WeightedLoss):
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
         )
+
+
+@dataclass(eq=False, repr=False)
+class HuberLoss(Module):
+    """``tapegraph.huber_loss``."""
+
+    reduction: str = "mean"
+    delta: float = 1.0
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return losses.huber_loss(input, target, self.reduction, self.delta)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SmoothL1Loss(Module):
+    """``tapegraph.smooth_l1_loss``."""
+
+    reduction: str = "mean"
+    beta: float = 1.0
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return losses.smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class KLDivLoss(Module):
+    """``tapegraph.kl_div``."""
+
+    reduction: str = "mean"
+    log_target: bool = False
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return losses.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
+
+
+@dataclass(eq=False, repr=False)
+class CTCLoss(Module):
+    """``tapegraph.ctc_loss``."""
+
+    blank: int = 0
+    reduction: str = "mean"
+    zero_infinity: bool = False
+
+    def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Tensor:
+        return ctc_loss(
+            log_probs, targets, input_lengths, target_lengths, self.blank, self.reduction, self.zero_infinity
+        )
+
+
+@dataclass(eq=False, repr=False)
+class CosineSimilarity(Module):
+    """``tapegraph.cosine_similarity``."""
+
+    dim: int = 1
+    eps: float = 1e-8
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return cosine_similarity(x1, x2, self.dim, self.eps)

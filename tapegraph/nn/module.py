@@ -10,11 +10,11 @@ from itertools import takewhile
 from typing import Any, Self, TypeVar
 
 from tapegraph.arguments import as_dtype
-from tapegraph.ledger import check_name
 from tapegraph.nn.parameter import Buffer, ModuleTensor, Parameter
 from tapegraph.opcodes.dtypes import FLOATS
 from tapegraph.opcodes.errors import ShapeError, TapeError
 from tapegraph.recorder import active_recorder
+from tapegraph.tape_builder import check_name
 from tapegraph.tensor import conversion_type
 
 Member = TypeVar("Member")
@@ -34,7 +34,7 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Record ``forward``, in a scope of the module's name."""
-        scopes = active_recorder(f"a call of {type(self).__name__}").ledger.scopes
+        scopes = active_recorder(f"a call of {type(self).__name__}").builder.scopes
         depth, caller = len(scopes), _CALLER.get()
         already_open = list(takewhile(lambda pair: pair[0] == pair[1], zip(self._path, caller, strict=False)))
         scopes += self._path[len(already_open) :]
@@ -124,7 +124,7 @@ class Module:
         if conversion_type(dtype) not in FLOATS:
             raise ShapeError(f"a module can be float32 or float64, not {as_dtype(dtype)}")
         # Those on a tape refuse, so they go first, while nothing has changed.
-        for _, tensor in sorted(self._tensors(ModuleTensor), key=lambda named: named[1]._live_home() is None):
+        for _, tensor in sorted(self._tensors(ModuleTensor), key=lambda named: named[1]._live_builder() is None):
             tensor._convert(dtype)
         return self
 

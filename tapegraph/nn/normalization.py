@@ -74,6 +74,12 @@ class BatchNorm2d(_BatchNorm):
     _ranks = (4,)
 
 
+class BatchNorm3d(_BatchNorm):
+    """``tapegraph.batch_norm`` of a batch of volumes. A momentum of None averages all batches equally."""
+
+    _ranks = (5,)
+
+
 class _InstanceNorm(_ChannelNorm):
     def __init__(
         self,
@@ -106,6 +112,12 @@ class InstanceNorm2d(_InstanceNorm):
     """``tapegraph.instance_norm`` of an image, or a batch."""
 
     _ranks = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """``tapegraph.instance_norm`` of a volume, or a batch."""
+
+    _ranks = (4, 5)
 
 
 class GroupNorm(Module):

@@ -10,12 +10,12 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from tapegraph.arguments import as_dtype
-from tapegraph.ledger import Ledger
 from tapegraph.opcodes.dtypes import FLOAT32, FLOATS, Array
 from tapegraph.opcodes.errors import ShapeError, TapeError
 from tapegraph.opcodes.operands import Ref
 from tapegraph.opcodes.tape_data import Kind
 from tapegraph.runtime.arrays import as_tensor_value
+from tapegraph.tape_builder import TapeBuilder
 from tapegraph.tensor import Tensor
 
 # Gives values of a shape, or that broadcast to it.
@@ -28,23 +28,23 @@ class ModuleTensor(Tensor):
     def __init__(self, value: Array, kind: Kind) -> None:
         self._ref = Ref("", value.shape, value.dtype)
         self._recorder = None
-        self._home: Ledger | None = None
+        self._registered_in: TapeBuilder | None = None
         self._kind = kind
         self._initializer: Initializer = lambda generator, shape: value
 
     @property
-    def _ledger(self) -> Ledger:  # type: ignore[override]
-        if self._home is None:
+    def _builder(self) -> TapeBuilder:  # type: ignore[override]
+        if self._registered_in is None:
             raise TapeError(
                 f"{self!r} is on no tape yet: call tape.add(module) first. That finds the tensors and modules "
                 "in attributes and in nn.Sequential, nn.ModuleList and nn.ModuleDict, but not in plain lists or dicts"
             )
-        return self._home
+        return self._registered_in
 
-    def _live_home(self) -> Ledger | None:
+    def _live_builder(self) -> TapeBuilder | None:
         """None also if the recording that added the tensor failed, and so took it off the tape again."""
-        declared = None if self._home is None else self._home.data.tensors.get(self.id)
-        return self._home if declared is not None and declared.ref == self._ref else None
+        declared = None if self._registered_in is None else self._registered_in.data.tensors.get(self.id)
+        return self._registered_in if declared is not None and declared.ref == self._ref else None
 
     def _first_value(self, seed: int, tensor_id: str) -> Array:
         # With a stream for each id, adding or reordering layers leaves the values of the others as they were.
@@ -54,22 +54,22 @@ class ModuleTensor(Tensor):
 
     def _initialize(self, initializer: Initializer) -> None:
         self._initializer = initializer
-        if home := self._live_home():
-            home.data.values[self.id] = np.array(self._first_value(home.data.seed, self.id), order="C")
+        if builder := self._live_builder():
+            builder.data.values[self.id] = np.array(self._first_value(builder.data.seed, self.id), order="C")
 
     def _convert(self, dtype: Any) -> None:
         if self.dtype not in FLOATS or self.dtype == as_dtype(dtype):
             return
-        if self._live_home():
+        if self._live_builder():
             raise TapeError(f"{self.id!r} is on a tape as {self.dtype}: convert a module before tape.add")
         self._ref = Ref("", self.shape, as_dtype(dtype))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy is on no tape. It starts from the original's values if that has some, and else draws its own."""
         twin = copy.copy(self)
-        twin._home, twin._ref = None, Ref("", self.shape, self.dtype)
-        if home := self._live_home():
-            value = home.data.values[self.id]
+        twin._registered_in, twin._ref = None, Ref("", self.shape, self.dtype)
+        if builder := self._live_builder():
+            value = builder.data.values[self.id]
             twin._initializer = lambda generator, shape: value
         return twin
 
@@ -90,14 +90,14 @@ class Parameter(ModuleTensor):
     @property
     def requires_grad(self) -> bool:
         """While it is false, the parameter is frozen: programs recorded then neither differentiate nor update it."""
-        home = self._live_home()
-        return (self._kind if home is None else home.data.tensors[self.id].kind) is Kind.PARAMETER
+        builder = self._live_builder()
+        return (self._kind if builder is None else builder.data.tensors[self.id].kind) is Kind.PARAMETER
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: bool) -> None:
         self._kind = Kind.PARAMETER if requires_grad else Kind.FROZEN
-        if home := self._live_home():
-            home.data.tensors[self.id] = replace(home.data.tensors[self.id], kind=self._kind)
+        if builder := self._live_builder():
+            builder.data.tensors[self.id] = replace(builder.data.tensors[self.id], kind=self._kind)
 
 
 class Buffer(ModuleTensor):

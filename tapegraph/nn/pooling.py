@@ -1,4 +1,4 @@
-"""Layers that shrink or enlarge signals and images."""
+"""Layers that shrink or enlarge signals, images and volumes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -48,6 +48,12 @@ class MaxPool2d(_MaxPool):
     _function = spatial.max_pool2d
 
 
+class MaxPool3d(_MaxPool):
+    """``tapegraph.max_pool3d``."""
+
+    _function = spatial.max_pool3d
+
+
 @dataclass(eq=False, repr=False)
 class MaxUnpool2d(Module):
     """``tapegraph.max_unpool2d``."""
@@ -81,6 +87,14 @@ class AvgPool2d(_AvgPool):
 
 
 @dataclass(eq=False, repr=False)
+class AvgPool3d(_AvgPool):
+    """``tapegraph.avg_pool3d``."""
+
+    _function = spatial.avg_pool3d
+    divisor_override: int | None = None
+
+
+@dataclass(eq=False, repr=False)
 class _Bins(_Function):
     output_size: BinCounts
 
@@ -95,6 +109,12 @@ class AdaptiveAvgPool2d(_Bins):
     """``tapegraph.adaptive_avg_pool2d``."""
 
     _function = spatial.adaptive_avg_pool2d
+
+
+class AdaptiveAvgPool3d(_Bins):
+    """``tapegraph.adaptive_avg_pool3d``."""
+
+    _function = spatial.adaptive_avg_pool3d
 
 
 @dataclass(eq=False, repr=False)
@@ -112,6 +132,12 @@ class AdaptiveMaxPool2d(_MaxBins):
     """``tapegraph.adaptive_max_pool2d``."""
 
     _function = spatial.adaptive_max_pool2d
+
+
+class AdaptiveMaxPool3d(_MaxBins):
+    """``tapegraph.adaptive_max_pool3d``."""
+
+    _function = spatial.adaptive_max_pool3d
 
 
 @dataclass(eq=False, repr=False)

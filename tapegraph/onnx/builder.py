@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import count
+from operator import add, mul
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
 
-from tapegraph.opcodes.dtypes import BOOL, INT64, Array, DType
-from tapegraph.opcodes.errors import FormatError
+from tapegraph.opcodes.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from tapegraph.opcodes.instruction import Instruction
 from tapegraph.opcodes.operands import Ref
-from tapegraph.opcodes.sizes import Dim, Size, linear_terms
+from tapegraph.opcodes.sizes import Atom, Dim, Size, element_count, known_below
 from tapegraph.opcodes.tape_data import Program
 
 # The oldest that has Col2Im, wrapped padding and dilated average pooling.
@@ -46,13 +47,11 @@ class Term:
         return self.apply("Cast", dtype=dtype, to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
     def reshape(self, *shape: Dim) -> Term:
-        if 0 in shape:
-            return self.apply("Reshape", self.builder.sizes(shape), allowzero=1)
         # One size that varies can be left to the runtime, which saves working it out.
-        lone = sum(isinstance(size, Size) for size in shape) == 1 and -1 not in shape
-        return self.apply(
-            "Reshape", self.builder.sizes([-1 if lone and isinstance(each, Size) else each for each in shape])
-        )
+        if sum(isinstance(size, Size) for size in shape) == 1 and 0 not in shape:
+            shape = tuple(-1 if isinstance(size, Size) else size for size in shape)
+        may_be_empty = any(isinstance(size, Size) or size == 0 for size in shape)
+        return self.apply("Reshape", self.builder.sizes(shape), **{"allowzero": 1} if may_be_empty else {})
 
     def expand(self, shape: Sequence[Dim]) -> Term:
         return self.apply("Expand", self.builder.sizes(shape)) if shape else self
@@ -63,15 +62,23 @@ class Term:
     def slice(self, axis: int, start: Dim, end: Dim, step: int = 1) -> Term:
         return self.apply("Slice", *(self.builder.sizes([each]) for each in (start, end, axis, step)))
 
-    def gather(self, axis: int, positions: Array) -> Term:
-        return self.apply("Gather", self.builder.constant(positions, INT64), axis=axis)
+    def gather(self, axis: int, positions: Term | Array) -> Term:
+        indices = positions if isinstance(positions, Term) else self.builder.constant(positions, INT64)
+        return self.apply("Gather", indices, axis=axis)
 
-    def pad(self, pairs: Sequence[Sequence[int]], value: float | None = None, mode: str = "constant") -> Term:
+    def pad(self, pairs: Sequence[Sequence[Dim]], value: float | None = None, mode: str = "constant") -> Term:
         widths = [pair[side] for side in (0, 1) for pair in pairs]
         return self.apply("Pad", self.builder.sizes(widths), value, mode=mode) if any(widths) else self
 
     def reduce(self, operator: str, axes: Sequence[int], keepdim: bool = True) -> Term:
         return self.apply(operator, self.builder.sizes(axes), keepdims=keepdim) if axes else self
+
+    def mean(self, shape: Sequence[Dim], axes: Sequence[int], keepdim: bool) -> Term:
+        """ONNX leaves the mean of nothing open, and here it is NaN."""
+        count = element_count(shape[axis] for axis in axes)
+        if known_below(0, count):
+            return self.reduce("ReduceMean", axes, keepdim)
+        return self.reduce("ReduceSum", axes, keepdim) / self.builder.size(count).to(self.dtype)
 
     def where(self, chosen: Operand, other: Operand) -> Term:
         dtype = next(each.dtype for each in (chosen, other) if isinstance(each, Term))
@@ -119,7 +126,8 @@ class Builder:
         # Each persistent id's name as an initializer.
         self.initializers = {name: self._free_name(name) for name in persistent if name not in program.tensors}
         self._names = self.initializers | {name: name for name in program.inputs}
-        self._batch: Term | None = None
+        # Each size and each atom of one that has been worked out, as a vector of one element.
+        self._sizes: dict[Size | Atom, Term] = {}
 
     def read(self, ref: Ref, *shape: Dim) -> Term:
         """A tensor's value at this command. Given a shape, its flat data in that shape."""
@@ -173,37 +181,53 @@ class Builder:
         """An int64 vector."""
         if not any(isinstance(size, Size) for size in sizes):
             return self.constant(sizes, INT64)
-        scales, offsets = zip(*map(linear_terms, sizes), strict=True)
-        return self._batch_size() * self.constant(scales, INT64) + self.constant(offsets, INT64)
+        return self.concat([self._vector(size) for size in sizes], 0)
 
     def size(self, size: Dim) -> Term:
         return self.sizes([size]).reshape() if isinstance(size, Size) else self.constant(size, INT64)
 
-    def counting(self, size: Dim) -> Term:
-        return self.node("Range", 0, self.size(size), 1)
+    def counting(self, *shape: Dim) -> Term:
+        """0, 1, 2, ... in C order."""
+        numbers = self.node("Range", 0, self.size(element_count(shape)), 1)
+        return numbers if len(shape) == 1 else numbers.reshape(*shape)
 
-    def _batch_size(self) -> Term:
-        if self._batch is None:
-            inputs = self._program.inputs.values()
-            axes = [(each, axis) for each in inputs for axis, size in enumerate(each.shape) if isinstance(size, Size)]
-            if not axes:  # The program then runs with a batch of 1.
-                return self.constant([1], INT64)
-            source, axis = axes[0]
-            scale, offset = linear_terms(source.shape[axis])
-            size = self.read(source.ref).apply("Shape", dtype=INT64, start=axis, end=axis + 1)
-            self._batch = size if (scale, offset) == (1, 0) else (size - offset) / scale
-        return self._batch
+    def _vector(self, size: Dim) -> Term:
+        if not isinstance(size, Size):
+            return self.constant([size], INT64)
+        if size not in self._sizes:
+            products = (
+                reduce(mul, [*map(self._atom, atoms), *([self._vector(factor)] if factor != 1 or not atoms else [])])
+                for atoms, factor in size.terms.items()
+            )
+            self._sizes[size] = reduce(add, products)
+        return self._sizes[size]
+
+    def _atom(self, atom: Atom) -> Term:
+        if atom not in self._sizes:
+            self._sizes[atom] = (
+                self._function(atom.function, *atom.operands) if atom.operands else self._named(atom.text)
+            )
+        return self._sizes[atom]
+
+    def _function(self, function: str, a: Dim, b: Any) -> Term:
+        left = self._vector(a)
+        if function == "scale":
+            return left.to(FLOAT64).apply("Mul", b).apply("Floor").to(INT64)
+        right = self._vector(b)
+        if function != "//":
+            return left.apply(function.capitalize(), right)
+        # Div rounds toward zero. Mod has the divisor's sign, so what it leaves is the multiple below.
+        return (left if known_below(-1, a) and known_below(0, b) else left - left.apply("Mod", right)) / right
+
+    def _named(self, name: str) -> Term:
+        if name not in self._program.size_sources:  # A program with no batch axis runs with a batch of 1.
+            return self._vector(1)
+        source, axis, scale, offset = self._program.size_sources[name]
+        size = Term(self, source, INT64).apply("Shape", start=axis, end=axis + 1)
+        return size if (scale, offset) == (1, 0) else (size - self._vector(offset)) / self._vector(scale)
 
     def _free_name(self, name: str) -> str:
         while name in self._taken:
             name += "_"
         self._taken.add(name)
         return name
-
-
-def fixed(sizes: Sequence[Dim]) -> tuple[int, ...]:
-    """Sizes that a node needs as attributes or tables."""
-    whole = tuple(size for size in sizes if isinstance(size, int))
-    if len(whole) < len(sizes):
-        raise FormatError(f"the sizes {tuple(sizes)} cannot depend on the batch size here")
-    return whole

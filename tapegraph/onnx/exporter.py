@@ -2,13 +2,12 @@
 
 from tapegraph.files.atomic import PathLike
 from tapegraph.onnx.extra import require_onnx
-from tapegraph.tape import Tape, data_of
+from tapegraph.opcodes.tape_data import TapeData
 
 
-def export_onnx(tape: Tape, program: str, path: PathLike) -> None:
+def export_onnx(data: TapeData, program: str, path: PathLike) -> None:
     """Write a program as an ONNX model, whole or not at all. One error lists all that cannot be exported."""
     require_onnx("exporting")
     from tapegraph.onnx.writing import write_model
 
-    data = data_of(tape)
     write_model(data, data.program(program), path)

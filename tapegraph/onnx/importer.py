@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 def from_onnx(path_or_model: PathLike | ModelProto, shapes: Mapping[str, Sequence[SizeLike]] | None = None) -> Tape:
     """A tape with an ONNX model as its program ``"predict"``, and ONNX's names as ids.
 
-    ``shapes`` gives the sizes that the model leaves open, by input name. ``"batch"`` may stand for one of them,
-    or free a batch size that the model fixes. One error lists all that is unsupported.
+    The model's open axes stay free under their own names, and its batch axis becomes ``"batch"``. ``shapes`` fixes or
+    renames them, by input name, or frees a batch size that the model fixes. One error lists all that is unsupported.
     """
     require_onnx("importing")
     from tapegraph.onnx.loading import load_model

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import onnx
 
+from tapegraph.importing.values import Constants, FractionalSize, StaticValue, Value
 from tapegraph.onnx.graph import Step
-from tapegraph.onnx.values import Constants, Known, Value
+from tapegraph.opcodes.dtypes import DType
 from tapegraph.opcodes.errors import FormatError, ShapeError
-from tapegraph.opcodes.sizes import Dim, Size, substitute
+from tapegraph.opcodes.sizes import BATCH_NAME, Dim, Size, substitute
 from tapegraph.tensor import Tensor
 
 # None stands for an output that nothing uses.
 Results: TypeAlias = Value | Sequence[Value | None]
 Reader: TypeAlias = Callable[["Node"], Results]
+AnyReader = TypeVar("AnyReader", bound=Reader)
 
 
 class Operator(NamedTuple):
@@ -30,8 +32,8 @@ class Operator(NamedTuple):
 OPERATORS: dict[str, Operator] = {}
 
 
-def reads(*names: str, folds: bool = True, **choices: Collection[Any]) -> Callable[[Reader], Reader]:
-    def register(read: Reader) -> Reader:
+def reads(*names: str, folds: bool = True, **choices: Collection[Any]) -> Callable[[AnyReader], AnyReader]:
+    def register(read: AnyReader) -> AnyReader:
         OPERATORS.update(dict.fromkeys(names, Operator(read, folds, choices)))
         return read
 
@@ -43,9 +45,13 @@ class Node:
     step: Step
     schema: onnx.defs.OpSchema
     inputs: Sequence[Value | None]
+    # The inputs' types in the model. Quantized values come as int32.
+    types: Sequence[DType | None]
     constants: Constants
     # The batch size that the model's constants were made for, if the user has freed it.
     fixed_batch: int | None
+    # The sizes of the tensors so far.
+    axis_sizes: Collection[Dim]
 
     @property
     def operator(self) -> str:
@@ -83,26 +89,29 @@ class Node:
     def statistic(self, position: int) -> Tensor:
         """Never trained, even if an exporter has merged it with an equal weight."""
         value = self.value(position)
-        if isinstance(value, Known):
+        if isinstance(value, StaticValue):
             value = replace(value, trainable=False, initializer=True)
         return self.constants.tensor(value)
 
     def number(self, position: int) -> Any:
         """The input's value if it is one constant number, and otherwise None."""
         value = self.given(position)
-        if isinstance(value, Known) and value.array.size == 1 and not (value.symbolic or value.trainable):
+        if isinstance(value, StaticValue) and value.array.size == 1 and not (value.symbolic or value.trainable):
             return value.array.item()
         return None
 
     def setting(self, name: str) -> list[Any] | None:
-        """What is an attribute in some opsets and a constant input in others. It may hold the batch size."""
+        """What is an attribute in some opsets and a constant input in others. It may hold free sizes."""
         if (attribute := self[name]) is not None:
             return attribute if isinstance(attribute, list) else [attribute]
         formals = [formal.name for formal in self.schema.inputs]
         value = self.given(formals.index(name)) if name in formals else None
         if isinstance(value, Tensor):
             raise FormatError(f"its input {name!r} must be a constant, or follow from shapes alone")
-        return None if value is None else value.items()
+        items = None if value is None else value.items()
+        if any(isinstance(item, FractionalSize) for item in items or ()):
+            raise FormatError(f"its input {name!r} is {items}, in which only whole numbers can depend on a free size")
+        return items
 
     def required(self, name: str) -> list[Any]:
         if (setting := self.setting(name)) is None:
@@ -118,15 +127,16 @@ class Node:
 
     def as_exported(self, size: Dim) -> Dim:
         """What a size was before the user freed the model's batch size."""
-        return size if self.fixed_batch is None else substitute(size, self.fixed_batch)
-
-    def require_samples_apart(self, x: Tensor, axes: Iterable[int]) -> None:
-        """In a model for one sample, work along the batch axis means that one sample, and not a batch."""
-        if self.fixed_batch == 1 and any(isinstance(x.shape[axis], Size) for axis in axes):
-            raise FormatError(f"the batch size cannot be freed, as this would mix the samples of {x._ref}")
+        return size if self.fixed_batch is None else substitute(size, {BATCH_NAME: self.fixed_batch})
 
 
 def checked_axis(axis: Dim, rank: int) -> int:
     if isinstance(axis, Size) or not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is out of range for {rank} axes")
     return axis % rank
+
+
+def fixed(size: Dim, why: str) -> int:
+    if isinstance(size, Size):
+        raise FormatError(f"{why}: fix {' and '.join(sorted(size.names))} with --shape, or with shapes= in Python")
+    return size

@@ -9,13 +9,16 @@ from tapegraph.onnx.node import Node, Results, reads
 from tapegraph.opcodes.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from tapegraph.opcodes.errors import FormatError
 from tapegraph.opcodes.native.activations import Hardtanh
-from tapegraph.ops import activations, choices, functions
+from tapegraph.opcodes.sizes import Dim, Size
+from tapegraph.ops import activations, choices, functions, rounding
 from tapegraph.ops.creation import ones_like
-from tapegraph.tensor import Tensor, emitted
+from tapegraph.tensor import Tensor, emitted, promote
 
 
-def truncated_quotient(a: Tensor, b: Tensor | int) -> Tensor:
+def truncated_quotient(a: Tensor, b: Tensor | Dim) -> Tensor:
     """Whole numbers divided toward zero. Past 2**53 a float only estimates that, so the remainder corrects it."""
+
+    divisor = promote(a, b)[1] if isinstance(b, Size) else b
 
     def estimate(dividend: Tensor) -> Tensor:
         return (dividend.to(FLOAT64) / b).to(a.dtype)
@@ -26,17 +29,11 @@ def truncated_quotient(a: Tensor, b: Tensor | int) -> Tensor:
     quotient = quotient + estimate(a - quotient * b)
     remainder = a - quotient * b
     overshot = (remainder != 0) & ((remainder < 0) != (a < 0))
-    return quotient - choices.where(overshot, choices.where((a < 0) != (b < 0), -1, 1), 0)
+    return quotient - choices.where(overshot, choices.where((a < 0) != (divisor < 0), -1, 1), 0)
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.dtype in FLOATS else truncated_quotient(a, b)
-
-
-def _floor(x: Tensor) -> Tensor:
-    # From 2**52 on every float is whole, and soon too large for an integer.
-    whole = x.to(INT64).to(x.dtype)
-    return choices.where(abs(x) < 2.0**52, whole - (whole > x), x)
 
 
 def _apply(function: Callable[..., Tensor], node: Node) -> Results:
@@ -47,13 +44,13 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Abs": abs,
     "Add": operator.add,
     "And": operator.and_,
-    "Ceil": lambda x: -_floor(-x),
+    "Ceil": rounding.ceil,
     "Cos": functions.cos,
     "Div": _divide,
     "Equal": operator.eq,
     "Erf": lambda x: functions.erf(x) if x.dtype in FLOATS else functions.erf(x.to(FLOAT64)).to(x.dtype),
     "Exp": functions.exp,
-    "Floor": _floor,
+    "Floor": rounding.floor,
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
     "HardSwish": activations.hardswish,
@@ -118,31 +115,51 @@ def clip(node: Node) -> Results:
     if x.dtype in FLOATS and low is not None and high is not None and low <= high:
         return emitted(Hardtanh, x=x, low=low, high=high)
     if node.version >= 11:
-        low, high = (bound if bound is None else bound.reshape() for bound in map(node.optional, (1, 2)))
+        # A constant stays a number, at which the slope is 0, as it was in the model that was exported.
+        low, high = (
+            node.tensor(position).reshape() if number is None and node.given(position) is not None else number
+            for position, number in ((1, low), (2, high))
+        )
     return x if low is None and high is None else choices.clamp(x, low, high)
 
 
 @reads("Pow")
 def power(node: Node) -> Results:
     x, number = node.tensor(), node.number(1)
-    base = x if x.dtype in FLOATS else x.to(FLOAT64)
-    if number is not None and len(node.value(1).shape) <= x.ndim:
-        result = base ** float(number)
-    else:
-        exponent = node.tensor(1)
-        result = base ** (exponent if exponent.dtype == base.dtype else exponent.to(base.dtype))
-    return result if x.dtype in FLOATS else result.to(x.dtype)
+    exponent = number if number is not None and len(node.value(1).shape) <= x.ndim else node.tensor(1)
+    if x.dtype in FLOATS:
+        return _float_power(x, exponent)
+    if not isinstance(exponent, Tensor) and exponent in range(64):
+        return x ** int(exponent)
+    estimate = _float_power(x.to(FLOAT64), exponent).to(x.dtype)
+    if not isinstance(exponent, Tensor):
+        return estimate
+    # A float64 has too few digits, so the exponents that 64 bits can take are done by repeated squaring.
+    left, exact = choices.clamp(exponent.to(INT64), 0, 63), ones_like(x)
+    fits = left == exponent
+    for bit in (32, 16, 8, 4, 2, 1):
+        is_set = left >= bit
+        exact, left = exact * exact * choices.where(is_set, x, 1), left - is_set * bit
+    return choices.where(fits, exact, estimate)
+
+
+def _float_power(base: Tensor, exponent: Tensor | float) -> Tensor:
+    if not isinstance(exponent, Tensor):
+        return base ** float(exponent)
+    return base ** (exponent if exponent.dtype == base.dtype else exponent.to(base.dtype))
 
 
 @reads("Mod", fmod=(0, 1))
 def modulo(node: Node) -> Results:
     a, b = node.tensors()
+    if not node["fmod"]:
+        return a % b
+    # The remainder takes the sign of the dividend. Adding would round a float, and negating overflow an integer.
+    opposed = (a < 0) != (b < 0)
     if a.dtype in FLOATS:
-        raise FormatError("only whole numbers are supported")
-    remainder = a - truncated_quotient(a, b) * b
-    if node["fmod"]:
-        return remainder
-    return choices.where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
+        return a % choices.where(opposed, -b, b)
+    remainder = a % b
+    return choices.where(opposed & (remainder != 0), remainder - b, remainder)
 
 
 @reads("Trilu")

@@ -1,20 +1,17 @@
 """Products, norms, softmax and reductions."""
 
 import math
-import operator
-from functools import reduce
 
-from tapegraph.onnx.node import Node, Results, checked_axis, reads
-from tapegraph.opcodes.dtypes import BOOL, FLOATS, DType
-from tapegraph.opcodes.errors import FormatError, ShapeError
+from tapegraph.onnx.node import Node, Results, checked_axis, fixed, reads
+from tapegraph.opcodes.dtypes import BOOL, FLOAT64, FLOATS, DType
+from tapegraph.opcodes.errors import FormatError
 from tapegraph.opcodes.primitives.expr import extreme
 from tapegraph.opcodes.rules import require_broadcast, require_rank
-from tapegraph.opcodes.sizes import concrete
 from tapegraph.ops import activations, normalization, reductions
 from tapegraph.ops.creation import full
+from tapegraph.ops.distances import norm
 from tapegraph.ops.products import linear
 from tapegraph.ops.shapes import flip
-from tapegraph.tensor import Tensor
 
 # The codes of float32 and float64. Statistics are taken in the input's own type, which is one of those.
 _STASH_TYPES = (1, 11)
@@ -65,7 +62,6 @@ def batch_normalization(node: Node) -> Results:
 def layer_normalization(node: Node) -> Results:
     x, scale, bias, epsilon = node.tensor(0), node.tensor(1), node.optional(2), node["epsilon"]
     axes = range(checked_axis(node["axis"], x.ndim), x.ndim)
-    node.require_samples_apart(x, axes)
     shape = x.shape[axes[0] :]
     # The commands take a weight and a bias of just the normalized shape. ONNX lets them broadcast.
     fits = scale.shape == shape and (bias is None or bias.shape == shape)
@@ -85,7 +81,8 @@ def layer_normalization(node: Node) -> Results:
 @reads("InstanceNormalization")
 def instance_normalization(node: Node) -> Results:
     x, scale, bias = node.tensors()
-    return normalization.group_norm(x, x.shape[checked_axis(1, x.ndim)], scale, bias, node["epsilon"])
+    require_rank("the scale", scale._ref, 1)
+    return normalization.group_norm(x, fixed(scale.shape[0], "each channel is a group"), scale, bias, node["epsilon"])
 
 
 @reads("GroupNormalization", stash_type=_STASH_TYPES)
@@ -111,42 +108,34 @@ def local_response_normalization(node: Node) -> Results:
 def softmax(node: Node) -> Results:
     x, function = node.tensor(), activations.softmax if node.operator == "Softmax" else activations.log_softmax
     axis = checked_axis(node["axis"], x.ndim)
-    node.require_samples_apart(x, [axis] if node.version >= 13 else range(axis, x.ndim))
     if node.version >= 13 or all(size == 1 for size in x.shape[axis + 1 :]):
         return function(x, axis)
     return function(x.flatten(axis), axis).reshape(x.shape)
-
-
-def _product(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
-    """Spelled out, for the few sizes of a shape that exporters multiply."""
-    for axis in axes:
-        (count,) = concrete([x.shape[axis]])
-        if not 0 < count <= 64:
-            raise ShapeError(f"only 1 to 64 values can be multiplied along an axis, not {count}")
-        x = reduce(operator.mul, (x[(*[slice(None)] * axis, slice(each, each + 1))] for each in range(count)))
-    return x if keepdim else x.squeeze(axes)
 
 
 def _of_nothing(dtype: DType, sign: int) -> float:
     return sign > 0 if dtype == BOOL else sign * math.inf if dtype in FLOATS else extreme(dtype, sign)
 
 
-@reads("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceProd")
+@reads("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2", "ReduceProd", "ReduceLogSumExp")
 def reduction(node: Node) -> Results:
     x, keepdim = node.tensor(), bool(node["keepdims"])
     axes = node.axes(x.ndim) or ([] if node["noop_with_empty_axes"] else list(range(x.ndim)))
     if not axes:
-        return abs(x) if node.operator == "ReduceL2" else x
-    node.require_samples_apart(x, axes)
+        return abs(x) if node.operator in ("ReduceL1", "ReduceL2") else x
     match node.operator:
         case "ReduceSum":
             result = x.sum(axes, keepdim)
         case "ReduceMean":
             result = x.mean(axes, keepdim)
+        case "ReduceL1":
+            result = abs(x).sum(axes, keepdim)
         case "ReduceL2":
-            result = (x * x).sum(axes, keepdim) ** 0.5
+            result = norm(x, 2, axes, keepdim, dtype=None if x.dtype in FLOATS else FLOAT64)
+        case "ReduceLogSumExp":
+            result = reductions.logsumexp(x if x.dtype in FLOATS else x.to(FLOAT64), axes, keepdim)
         case "ReduceProd":
-            result = _product(x, axes, keepdim)
+            result = reductions.prod(x, axes, keepdim)
         case _ if any(x.shape[axis] == 0 for axis in axes):
             shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
             result = full(shape, _of_nothing(x.dtype, -1 if node.operator == "ReduceMax" else 1), dtype=x.dtype)
@@ -159,7 +148,6 @@ def reduction(node: Node) -> Results:
 def position_of_extreme(node: Node) -> Results:
     x, find = node.tensor(), reductions.argmax if node.operator == "ArgMax" else reductions.argmin
     axis, keepdim = checked_axis(node["axis"], x.ndim), bool(node["keepdims"])
-    node.require_samples_apart(x, [axis])
     if node["select_last_index"]:
         return -find(flip(x, [axis]), axis, keepdim) + (x.shape[axis] - 1)
     return find(x, axis, keepdim)

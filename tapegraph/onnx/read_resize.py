@@ -1,20 +1,27 @@
 """Resize, and the Upsample that came before it."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tapegraph.arguments import as_float, as_int
-from tapegraph.onnx.node import Node, Results, reads
-from tapegraph.onnx.values import Known
-from tapegraph.opcodes.dtypes import Array
+from tapegraph.arguments import as_float
+from tapegraph.importing.size_arithmetic import meant_ratio, scaled_in_float32
+from tapegraph.importing.values import computed
+from tapegraph.onnx.node import Node, Results, fixed, reads
+from tapegraph.opcodes.dtypes import FLOAT64, INT64
 from tapegraph.opcodes.errors import FormatError, ShapeError
 from tapegraph.opcodes.native.lookups import IndexSelect
 from tapegraph.opcodes.native.resizing import Coordinates, Resize, Sampling
 from tapegraph.opcodes.operands import TensorType
-from tapegraph.opcodes.sizes import Dim, Size, floor_quotient
+from tapegraph.opcodes.sizes import Dim, Size, batch_terms, known_below, larger, names_in
+from tapegraph.ops.choices import clamp, maximum, minimum, where
+from tapegraph.ops.creation import arange, full
+from tapegraph.ops.rounding import floor
+from tapegraph.ops.spatial.filtering import cubic
 from tapegraph.tensor import Tensor, emitted
 
 
@@ -24,6 +31,8 @@ class Change(NamedTuple):
     axis: int
     results: Dim
     scale: float
+    # True also if only some runs shrink it.
+    shrinks: bool
     region: tuple[float, ...] = ()
 
 
@@ -43,16 +52,14 @@ def resize(node: Node) -> Results:
         edges = zip(changes, roi[: len(changes)], roi[len(changes) :], strict=True)
         changes = [change._replace(region=(start, end)) for change, start, end in edges]
     changes = [
-        each for each in changes if each[1:] not in ((x.shape[each.axis], 0, ()), (x.shape[each.axis], 0, (0, 1)))
+        each for each in changes if each.results != x.shape[each.axis] or each.scale or each.region not in ((), (0, 1))
     ]
     by_sampling: dict[Sampling, list[Change]] = {}
     for change in changes:
-        size = x.shape[change.axis]
-        shrinks = isinstance(size, int) and as_int(change.results, "a size") < size
-        if node["mode"] == "cubic" or (node["mode"] == "linear" and node["antialias"] and shrinks):
+        if node["mode"] == "cubic" or (node["mode"] == "linear" and node["antialias"] and change.shrinks):
             x = _filtered(node, x, change, coordinates)
         else:
-            by_sampling.setdefault(_sampling(node, shrinks), []).append(change)
+            by_sampling.setdefault(_sampling(node, change.shrinks), []).append(change)
     for sampling, group in by_sampling.items():
         shape = list(x.shape)
         for change in group:
@@ -88,52 +95,71 @@ def _changes(node: Node, x: Tensor) -> list[Change]:
         return [_scaled(axis, x.shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
     pairs = list(zip(axes, sizes or (), strict=True))
     if node["keep_aspect_ratio_policy"] in (None, "stretch"):
-        return [
-            Change(axis, x.shape[axis] if size == node.as_exported(x.shape[axis]) else size, 0) for axis, size in pairs
-        ]
+        sized = [(axis, x.shape[axis] if size == node.as_exported(x.shape[axis]) else size) for axis, size in pairs]
+        return [_sized(axis, x.shape[axis], results) for axis, results in sized]
     choose = min if node["keep_aspect_ratio_policy"] == "not_larger" else max
-    ratio = choose(Fraction(as_int(size, "a size"), as_int(x.shape[axis], "a size")) for axis, size in pairs)
+    why = "keep_aspect_ratio_policy compares the axes"
+    ratio = choose(Fraction(fixed(size, why), fixed(x.shape[axis], why)) for axis, size in pairs)
     lengths = [(axis, ratio * int(x.shape[axis])) for axis in axes]
-    return [Change(axis, math.floor(length + 0.5), float(ratio) * (length.denominator > 1)) for axis, length in lengths]
+    return [
+        _sized(axis, x.shape[axis], math.floor(length + 0.5), float(ratio) * (length.denominator > 1))
+        for axis, length in lengths
+    ]
+
+
+def _sized(axis: int, size: Dim, results: Dim, scale: float = 0) -> Change:
+    return Change(axis, results, scale, not known_below(size - 1, results))
 
 
 def _scaled(axis: int, size: Dim, scale: float) -> Change:
     if not 0 < as_float(scale, "a scale") < math.inf:
         raise ShapeError(f"a scale must be positive, not {scale}")
-    # A float32 is only close to the 1/3 or 0.6 that was meant, and the difference can choose another cell.
-    meant = Fraction(scale).limit_denominator(1000)
-    ratio = meant if np.float32(float(meant)) == scale else Fraction(scale)
-    if isinstance(size, Size):
-        results = floor_quotient(size * ratio.numerator, ratio.denominator)
+    ratio = meant_ratio(scale)  # The difference could choose another cell.
+    if not isinstance(size, Size):
+        results: Dim = math.floor(np.float32(size) * np.float32(scale))
     else:
-        results = math.floor(np.float32(size) * np.float32(scale))
-    return Change(axis, results, 0 if size * ratio.numerator == results * ratio.denominator else float(ratio))
-
-
-def _cubic(distance: Array, a: float) -> Array:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+        results = size * ratio.numerator // ratio.denominator
+        if scaled_in_float32(size, scale) is None and not batch_terms(size):
+            fixed(size, f"with the scale {scale:.8g}, rounding in float32 decides the result's size")
+    return Change(
+        axis, results, 0 if size * ratio.numerator == results * ratio.denominator else float(ratio), scale < 1
+    )
 
 
 def _filtered(node: Node, x: Tensor, change: Change, coordinates: Coordinates) -> Tensor:
     """Cubic and antialiased resizing, from tables of the cells that each result reads and of their weights."""
     if change.region:
         raise FormatError("tf_crop_and_resize is supported only for nearest and plain linear resizing")
-    size, results = as_int(x.shape[change.axis], "a size"), as_int(change.results, "a size")
     command = Resize(x=x._ref, y=x._ref, **_operands([change], Sampling.LINEAR, coordinates))  # type: ignore[arg-type]
-    stretch = command.stretch(0, size, results)
-    positions = np.array([stretch.position(result) for result in range(results)]).reshape(results, 1)
-    squeeze = min(1.0, change.scale or results / size) if node["antialias"] else 1.0
-    reach = math.ceil((2 if node["mode"] == "cubic" else 1) / squeeze)
-    cells = np.floor(positions).astype(np.int64) + np.arange(1 - reach, reach + 1)
-    distances = np.abs(cells - positions) * squeeze
-    weights = _cubic(distances, node["cubic_coeff_a"]) if node["mode"] == "cubic" else np.maximum(1 - distances, 0)
+    if names_in(x.shape[change.axis], change.results):
+        cells, weights = _tables(node, command, change)
+    else:
+        tables = zip(("cells", "weights"), computed(lambda _: _tables(node, command, change)), strict=True)
+        cells, weights = (
+            node.constants.tensor(replace(table, name=f"{node.step.outputs[0]}.{name}{change.axis}"))
+            for name, table in tables
+            if table
+        )
+    return (emitted(IndexSelect, x=x, index=cells, axis=change.axis) * weights).sum(change.axis + 1)
+
+
+def _tables(node: Node, command: Resize, change: Change) -> tuple[Tensor, Tensor]:
+    x, real = command.x, partial(full, (), dtype=FLOAT64)
+    size, results, (scale,) = x.shape[change.axis], change.results, command.scales
+    rise, run = (1.0, scale) if scale else (real(size), real(results))
+    lead, rise, run, shift = command.line(0, size, results, rise, run, real)
+    positions = (arange(results, dtype=FLOAT64).unsqueeze(1) + lead) * rise / run + shift
+    reach: Dim = 2 if node["mode"] == "cubic" else 1
+    squeeze: Tensor | float = 1.0
+    if node["antialias"] and change.scale:
+        squeeze = min(1.0, change.scale)
+        reach = math.ceil(int(reach) / squeeze)
+    elif node["antialias"]:
+        squeeze, reach = minimum(real(results) / size, 1), larger(reach, -(-reach * size // results))
+    cells = floor(positions).to(INT64) + (arange(2 * reach) + (1 - reach))
+    distances = abs(cells - positions) * squeeze
+    weights = cubic(distances, node["cubic_coeff_a"]) if node["mode"] == "cubic" else maximum(1 - distances, 0)
     if node["exclude_outside"]:
-        weights = np.where((cells < 0) | (cells >= size), 0, weights)
-    weights = (weights / weights.sum(1, keepdims=True)).reshape(*cells.shape, *[1] * (x.ndim - 1 - change.axis))
-    index, factors = (
-        node.constants.tensor(Known(table, table.dtype, f"{node.step.outputs[0]}.{name}{change.axis}"))
-        for name, table in (("cells", cells.clip(0, size - 1)), ("weights", weights.astype(x.dtype)))
-    )
-    return (emitted(IndexSelect, x=x, index=index, axis=change.axis) * factors).sum(change.axis + 1)
+        weights = where((cells < 0) | (cells >= size), 0, weights)
+    weights = (weights / weights.sum(1, keepdim=True)).reshape(*cells.shape, *[1] * (x.rank - 1 - change.axis))
+    return clamp(cells, 0, size - 1), weights.to(x.dtype)

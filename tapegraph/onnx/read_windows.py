@@ -1,20 +1,29 @@
 """Operators with a sliding window: convolution, pooling and their reverses."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tapegraph.arguments import as_int
-from tapegraph.onnx.node import Node, Results, reads
+from tapegraph.onnx.node import Node, Results, fixed, reads
 from tapegraph.onnx.read_elementwise import truncated_quotient
+from tapegraph.onnx.read_shapes import padded
 from tapegraph.opcodes.dtypes import INT64
 from tapegraph.opcodes.errors import FormatError, ShapeError
 from tapegraph.opcodes.native.pooling import MaxPool2d, MaxUnpool2d
+from tapegraph.opcodes.native.volumes import MaxPool3d
 from tapegraph.opcodes.operands import TensorType
 from tapegraph.opcodes.rules import require_at_least, require_shape
-from tapegraph.opcodes.sizes import Dim, concrete, element_count, exact_quotient
-from tapegraph.ops.creation import counting
-from tapegraph.ops.spatial.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from tapegraph.ops.spatial.images import Images, as_pair, as_window
+from tapegraph.opcodes.sizes import Dim, element_count, exact_quotient, larger, names_in
+from tapegraph.ops.creation import counting, full
+from tapegraph.ops.spatial.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from tapegraph.ops.spatial.images import Images, Window, as_pair, as_window
 from tapegraph.ops.spatial.patches import fold
 from tapegraph.ops.spatial.pooling import average_pool
 from tapegraph.tensor import Tensor, emitted, recorder_of
@@ -28,7 +37,7 @@ class Axis(NamedTuple):
     taps: int
     stride: int
     dilation: int
-    pads: tuple[int, int]
+    pads: tuple[Dim, Dim]
 
     @property
     def span(self) -> int:
@@ -37,7 +46,7 @@ class Axis(NamedTuple):
     def covered(self, windows: Dim) -> Dim:
         return (windows - 1) * self.stride + self.span - sum(self.pads)
 
-    def padded_by(self, total: int, auto_pad: str) -> "Axis":
+    def padded_by(self, total: Dim, auto_pad: str) -> "Axis":
         less, more = total // 2, total - total // 2
         return self._replace(pads=(less, more) if auto_pad == "SAME_UPPER" else (more, less))
 
@@ -50,36 +59,47 @@ def _axes(node: Node, kernel: Sequence[Dim], dims: int, most: int | None = None)
         node["dilations"] or [1] * dims,
         node["pads"] or [0] * 2 * dims,
     )
-    for name, values in (("the kernel", concrete(kernel)), ("strides", strides), ("dilations", dilations)):
+    taps = [fixed(size, "a kernel's size is part of its command") for size in kernel]
+    for name, values in (("the kernel", taps), ("strides", strides), ("dilations", dilations)):
         require_at_least(name, values, 1, dims)
     require_at_least("pads", pads, 0, 2 * dims)
     if any(pads) and node["auto_pad"] not in (None, "NOTSET"):
         raise ShapeError(f"the pads {pads} cannot be combined with auto_pad={node['auto_pad']!r}")
     pairs = zip(pads[:dims], pads[dims:], strict=True)
-    return [Axis(*each) for each in zip(concrete(kernel), strides, dilations, pairs, strict=True)]
+    return [Axis(*each) for each in zip(taps, strides, dilations, pairs, strict=True)]
 
 
 def _with_auto_pad(node: Node, x: Tensor, axes: list[Axis]) -> list[Axis]:
     if not node["auto_pad"].startswith("SAME"):
         return axes
-    padded = []
-    for size, axis in zip(x.shape[2:], axes, strict=True):
-        spare = 0 if axis.stride == 1 else -as_int(size, "with auto_pad and a stride, a spatial size") % axis.stride
-        padded.append(axis.padded_by(max(0, axis.span - axis.stride + spare), node["auto_pad"]))
-    return padded
+    pairs = zip(x.shape[2:], axes, strict=True)
+    return [
+        each.padded_by(larger(0, each.span - each.stride + -size % each.stride), node["auto_pad"])
+        for size, each in pairs
+    ]
+
+
+def _with_padding(node: Node, x: Tensor, axes: list[Axis], value: float = 0) -> tuple[Tensor, Any]:
+    """The image, and the padding that is left to the window. Of widths that vary, a window knows only SAME_UPPER."""
+    widths = [width for axis in axes for width in axis.pads]
+    if not names_in(*widths):
+        return x, [axis.pads for axis in axes]
+    return (x, "same") if node["auto_pad"] == "SAME_UPPER" else (padded(x, [0] * 4 + widths, value=value), 0)
 
 
 def _convolution_axes(node: Node, x: Tensor, weight: Tensor) -> list[Axis]:
     if node["kernel_shape"] not in (None, list(weight.shape[2:])):
         raise ShapeError(f"the kernel_shape {node['kernel_shape']} is not that of the weight {weight._ref}")
-    return _axes(node, weight.shape[2:], x.ndim - 2, most=2)
+    return _axes(node, weight.shape[2:], x.ndim - 2, most=3)
 
 
 @reads("Conv", auto_pad=_AUTO_PADS)
-def convolution(node: Node) -> Results:
+def convolution(node: Node) -> Tensor:
     x, weight = node.tensor(0), node.tensor(1)
-    _, strides, dilations, pads = zip(*_with_auto_pad(node, x, _convolution_axes(node, x, weight)), strict=True)
-    return (conv1d if x.ndim == 3 else conv2d)(x, weight, node.optional(2), strides, pads, dilations, node["group"])
+    axes = _with_auto_pad(node, x, _convolution_axes(node, x, weight))
+    (x, pads), (_, strides, dilations, _) = _with_padding(node, x, axes), zip(*axes, strict=True)
+    convolve = (conv1d, conv2d, conv3d)[len(axes) - 1]
+    return convolve(x, weight, node.optional(2), strides, pads, dilations, node["group"])
 
 
 @reads("ConvTranspose", auto_pad=_AUTO_PADS)
@@ -92,14 +112,15 @@ def transposed_convolution(node: Node) -> Results:
         usual = [size * axis.stride for size, axis in zip(x.shape[2:], axes, strict=True)]
         wanted = (node["output_shape"] or usual)[-len(axes) :]
         for place, (size, axis, results) in enumerate(zip(x.shape[2:], axes, wanted, strict=True)):
-            total = as_int(axis._replace(pads=(0, 0)).covered(size) + extras[place] - results, "the padding")
+            total = axis._replace(pads=(0, 0)).covered(size) + extras[place] - results
+            total = fixed(total, "output_shape makes the padding depend on the image")
             # One missing cell goes at the end. On where more would go, the standard and its runtimes disagree.
             if total < -1 or (total < 0 and node["auto_pad"].startswith("SAME")):
                 raise FormatError(f"a result of {wanted} cells would need negative padding")
             axes[place] = axis.padded_by(max(total, 0), node["auto_pad"])
             extras[place] += total < 0
     _, strides, dilations, pads = zip(*axes, strict=True)
-    convolve = conv_transpose1d if x.ndim == 3 else conv_transpose2d
+    convolve = (conv_transpose1d, conv_transpose2d, conv_transpose3d)[len(axes) - 1]
     return convolve(x, weight, node.optional(2), strides, pads, extras, node["group"], dilations)
 
 
@@ -109,7 +130,7 @@ def pool(node: Node) -> Results:
     axes = _with_auto_pad(node, x, _axes(node, node["kernel_shape"], x.ndim - 2))
     if node["ceil_mode"]:
         _refuse_disputed_rounding(node, x, axes)
-    if len(axes) <= 2:
+    if len(axes) <= 3:
         return _pool_planes(node, x, axes)
     if node.wants(1):
         raise FormatError(f"indices over {len(axes)} spatial axes are not supported")
@@ -133,22 +154,45 @@ def _refuse_disputed_rounding(node: Node, x: Tensor, axes: list[Axis]) -> None:
 
 
 def _pool_planes(node: Node, x: Tensor, axes: list[Axis]) -> list[Tensor]:
-    taps, strides, dilations, pads = zip(*axes, strict=True)
-    images, window = Images(x, len(axes), channels_last=False), as_window(strides, pads, dilations, "NCHW", len(axes))
+    taps, strides, dilations, _ = zip(*axes, strict=True)
     kernel, ceil_mode = as_pair(taps, "the kernel", len(axes)), bool(node["ceil_mode"]) and node["auto_pad"] == "NOTSET"
+
+    def windows_of(source: Tensor, value: float = 0) -> tuple[Images, Window]:
+        image, pads = _with_padding(node, source, axes, value)
+        return Images(image, len(axes), channels_last=False), as_window(strides, pads, dilations, "NCHW", len(axes))
+
+    def averaged(source: Tensor) -> Tensor:
+        images, window = windows_of(source)
+        return average_pool(images, kernel, window, ceil_mode, node["count_include_pad"])
+
+    widths = [width for axis in axes for width in axis.pads]
+    padded_first = node["auto_pad"] == "SAME_LOWER" and bool(names_in(*widths))
     if node.operator == "AveragePool":
-        return [average_pool(images, kernel, window, ceil_mode, node["count_include_pad"])]
-    command = images.recorder.emit(MaxPool2d(x=images.ref, kernel=kernel, ceil_mode=ceil_mode, **window))
+        if padded_first and not node["count_include_pad"]:
+            return [averaged(x) / averaged(full((1, 1, *x.shape[2:]), 1, dtype=x.dtype))]
+        return [averaged(x)]
+    for size in x.shape[2:] if padded_first and node.wants(1) else ():
+        fixed(size, "its indices would count the padding of SAME_LOWER")
+    images, window = windows_of(x, -math.inf)
+    kind = MaxPool3d if images.is_volume else MaxPool2d
+    command = images.recorder.emit(kind(x=images.ref, kernel=kernel, ceil_mode=ceil_mode, **window))
     if not node.wants(1):
         return [images.result(command.y)]
     indices = images.result(command.indices)
     if node["storage_order"]:
-        height, width = concrete(images.sizes)
-        rows = truncated_quotient(indices, width)
-        indices = (indices - rows * width) * height + rows
+        indices = _column_major(indices, images.sizes)
     # ONNX counts over the whole tensor, and the command within each plane.
     planes = counting(recorder_of(x), (*x.shape[:2], *[1] * len(axes)))
     return [images.result(command.y), indices.to(INT64) + planes * element_count(x.shape[2:])]
+
+
+def _column_major(positions: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    """From positions in C order."""
+    if len(sizes) == 1:
+        return positions
+    rest = element_count(sizes[1:])
+    first = truncated_quotient(positions, rest)
+    return _column_major(positions - first * rest, sizes[1:]) * sizes[0] + first
 
 
 @reads("MaxUnpool")

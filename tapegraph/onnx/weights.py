@@ -13,10 +13,12 @@ _NORMS = {
 _WEIGHT_INPUTS = {
     "Conv": (1, 2),
     "ConvTranspose": (1, 2),
+    "Einsum": (0, 1),
     "Gemm": (0, 1, 2),
     "MatMul": (0, 1),
     "PRelu": (1,),
     "Gather": (0,),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), (1, 2, 3, 7)),
     **dict.fromkeys(_NORMS, (1, 2)),
 }
 # These only rearrange their first input, which so stays one parameter however many forms it is used in.
@@ -30,7 +32,8 @@ def find_weights(graph: Graph) -> set[str]:
     search = _Search(graph)
     for step in graph.steps:
         search.visit(step)
-    return search.weights
+    said = {name: trainable for name, trainable in graph.trainable.items() if name in graph.initializers}
+    return {name for name in (*search.weights, *said) if said.get(name, True)}
 
 
 class _Search:
@@ -44,6 +47,9 @@ class _Search:
         self._unbiased: set[str] = set()
         self._unscaled: set[str] = set()
         self._deviations: set[str] = set()
+        # Flax and Keras multiply the scale into the inverse deviation, before that multiplies anything else.
+        self._gains: set[str] = set()
+        self._gained: set[str] = set()
 
     def visit(self, step: Step) -> None:
         inputs = [self._sources.get(name, name) for name in step.inputs]
@@ -58,6 +64,7 @@ class _Search:
         elif step.operator in ("Add", "Mul"):
             self._visit_affine(step, inputs)
         self._follow_spelled_out_norm(step, inputs)
+        self._follow_gain(step, inputs)
 
     def _visit_layer(self, step: Step, inputs: list[str]) -> None:
         if step.operator == "Gather":
@@ -84,12 +91,26 @@ class _Search:
         """Any division by a square root counts as a norm."""
         result, by_deviation = step.outputs[0], not self._deviations.isdisjoint(inputs)
         inverts = step.operator == "Reciprocal" or (step.operator == "Div" and inputs[0] in self._constants)
-        if (step.operator == "Sqrt" and result not in self._constants) or (inverts and by_deviation):
+        exponent = self._graph.literal(inputs[1], self._producers) if step.operator == "Pow" else None
+        is_root = step.operator == "Sqrt" or (exponent is not None and exponent.ravel().tolist() == [-0.5])
+        if (is_root and result not in self._constants) or (inverts and by_deviation):
             self._deviations.add(result)
         elif (step.operator in ("Div", "Mul") and by_deviation) or (
             step.operator == "Cast" and inputs[0] in self._unscaled
         ):
             self._unscaled.add(result)
+
+    def _follow_gain(self, step: Step, inputs: list[str]) -> None:
+        result = step.outputs[0]
+        for other, deviation in (inputs, inputs[::-1])[: {"Mul": 2, "Div": 1}.get(step.operator, 0)]:
+            scale = self._graph.literal(other, self._producers)
+            if deviation in self._deviations and scale is not None and scale.size > 1 and self._take(other):
+                self._gains.add(result)
+        if step.operator == "Mul" and not self._gains.isdisjoint(inputs):
+            self._unbiased.add(result)
+            self._gained.add(result)
+        elif step.operator == "Sub" and inputs[1] in self._gained:  # Keras adds the bias less the scaled mean.
+            self._take(inputs[0])
 
     def _take(self, name: str) -> bool:
         if not name or name not in self._constants:

@@ -13,7 +13,7 @@ from tapegraph.opcodes.dart.convolution import Conv2dMulti, Conv2dPlane
 from tapegraph.opcodes.dart.matrices import Transpose
 from tapegraph.opcodes.dtypes import INT64, Array
 from tapegraph.opcodes.operands import Ref
-from tapegraph.opcodes.primitives.windows import Slide
+from tapegraph.opcodes.primitives.windows import WindowAxis
 
 
 @writes(Transpose)
@@ -87,56 +87,60 @@ def argmax(builder: Builder, command: reductions.Argmax) -> Written:
     return x.slice(1, 0, 1).apply("IsNaN").where(0, columns).reshape(*command.y.shape)
 
 
-def _convolved(x: Term, sizes: Sequence[int], y: Ref, weight: Term, bias: Term | None, slides: list[Slide]) -> Term:
+def _convolved(x: Term, sizes: Sequence[int], y: Ref, weight: Term, bias: Term | None, dims: list[WindowAxis]) -> Term:
     """The output's tensor decides how many windows there are, so the image is cut or padded to suit it."""
-    pairs = [(slide.before, slide.after) for slide in slides]
+    pairs = [(dim.before, dim.after) for dim in dims]
     image = x.reshape(*(1, 1, *sizes)[-4:])
     # Padding comes before cutting, as a window may lie wholly outside the image.
     for choose in (max, min):
         image = image.pad([(0, 0), (0, 0), *([choose(width, 0) for width in pair] for pair in pairs)])
-    return image.apply("Conv", weight, bias, strides=[slide.stride for slide in slides]).reshape(*y.shape)
+    return image.apply("Conv", weight, bias, strides=[dim.stride for dim in dims]).reshape(*y.shape)
 
 
 @writes(Conv2dMulti)
 def convolve_channels(builder: Builder, command: Conv2dMulti) -> Written:
     window = (command.kh, command.kw), (command.sh, command.sw), (1, 1), (command.pt, command.pl)
-    slides = list(map(Slide, command.x.sizes[-2:], command.y.sizes[1:], *window))
+    dims = list(map(WindowAxis, command.x.sizes[-2:], command.y.sizes[1:], *window))
     weight, bias = builder.read(command.w, *command.weight_shape), builder.read(command.b, command.cout)
-    return _convolved(builder.read(command.x), command.x.sizes, command.y, weight, bias, slides)
+    return _convolved(builder.read(command.x), command.x.sizes, command.y, weight, bias, dims)
 
 
 @writes(Conv2dPlane)
 def convolve_plane(builder: Builder, command: Conv2dPlane) -> Written:
-    slides = [Slide(*sizes, 1, 1, 0) for sizes in zip(command.x.sizes, command.y.sizes, command.k.sizes, strict=True)]
+    dims = [
+        WindowAxis(*sizes, 1, 1, 0) for sizes in zip(command.x.sizes, command.y.sizes, command.k.sizes, strict=True)
+    ]
     weight = builder.read(command.k, 1, 1, *command.k.shape)
-    return _convolved(builder.read(command.x), command.x.sizes, command.y, weight, None, slides)
+    return _convolved(builder.read(command.x), command.x.sizes, command.y, weight, None, dims)
 
 
-def _window_cells(slides: Sequence[Slide]) -> Array:
+def _window_cells(dims: Sequence[WindowAxis]) -> Array:
     """The flat position of each tap, as (windows, taps)."""
     cells = np.zeros((1, 1), INT64)
-    for slide in slides:
-        along = np.arange(slide.windows)[:, None] * slide.stride + np.arange(slide.taps)
-        joined = cells[:, None, :, None] * slide.cells + along[:, None, :]
-        cells = joined.reshape(len(cells) * slide.windows, cells.shape[1] * slide.taps)
+    for dim in dims:
+        along = np.arange(dim.windows)[:, None] * dim.stride + np.arange(dim.taps)
+        joined = cells[:, None, :, None] * dim.cells + along[:, None, :]
+        cells = joined.reshape(len(cells) * dim.windows, cells.shape[1] * dim.taps)
     return cells
 
 
 @writes(windows.MaxPool1d, windows.MaxPool2d)
 def max_pool(builder: Builder, command: windows.MaxPool) -> Written:
-    cells = _window_cells(command.slides(command.x, command.y))
-    best, places = maxima_of_rows(_without_nan(builder.read(command.x, command.x.count)).gather(0, cells), 1, cells)
+    cells = _window_cells(command.window_axes(command.x, command.y))
+    table = builder.constant(cells, INT64)
+    taps = _without_nan(builder.read(command.x, command.x.count)).gather(0, table)
+    best, places = maxima_of_rows(taps, 1, table, *cells.shape)
     places = (best > -math.inf).where(places.to(best.dtype), -1)
     return best.reshape(*command.y.shape), places.reshape(*command.idx.shape)
 
 
 @writes(windows.AvgPool)
 def average_pool(builder: Builder, command: windows.AvgPool) -> Written:
-    taps = builder.read(command.x, command.x.count).gather(0, _window_cells(command.slides(command.x, command.y)))
+    taps = builder.read(command.x, command.x.count).gather(0, _window_cells(command.window_axes(command.x, command.y)))
     return (taps.reduce("ReduceSum", [1]) / command.size**2).reshape(*command.y.shape)
 
 
 @writes(windows.ImageToColumns)
 def image_to_columns(builder: Builder, command: windows.ImageToColumns) -> Written:
-    cells = _window_cells(command.slides(command.x)).T
+    cells = _window_cells(command.window_axes(command.x)).T
     return starting(builder, command.y, builder.read(command.x, command.x.count).gather(0, cells), cells.size)

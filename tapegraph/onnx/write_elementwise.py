@@ -11,7 +11,7 @@ import numpy as np
 from tapegraph.onnx.builder import Builder, Operand, Term, Written, writes
 from tapegraph.opcodes.dtypes import BOOL, FLOATS, INT32, INTEGERS
 from tapegraph.opcodes.instruction import Instruction
-from tapegraph.opcodes.native import activations, arithmetic, binary_losses, choices, functions, randomness
+from tapegraph.opcodes.native import activations, arithmetic, binary_losses, choices, clamping, functions, randomness
 from tapegraph.opcodes.native.memory import Cast
 from tapegraph.opcodes.operands import Ref, Role
 
@@ -23,6 +23,11 @@ def gelu(x: Term) -> Term:
 
 def clamp(x: Term, low: Operand, high: Operand) -> Term:
     return x.apply("Clip", low, high)
+
+
+def weighted(weight: Term, surprise: Term) -> Term:
+    """Their product, and 0 where the weight is, even if the surprise is infinite."""
+    return weight.apply("Equal", 0).where(0, weight * surprise)
 
 
 def uniform_like(builder: Builder, ref: Ref) -> Term:
@@ -58,8 +63,8 @@ def _binary_cross_entropy(x: Term, target: Term) -> Term:
 
 
 def _binary_cross_entropy_of_logits(x: Term, target: Term, pos_weight: Term | None) -> Term:
-    weighted = target if pos_weight is None else pos_weight * target
-    return weighted * (-x).apply("Softplus") + (1 - target) * x.apply("Softplus")
+    of_yes = target if pos_weight is None else pos_weight * target
+    return weighted(of_yes, (-x).apply("Softplus")) + weighted(1 - target, x.apply("Softplus"))
 
 
 # The parameters are named after the opcode's operands.
@@ -82,7 +87,6 @@ _FORMULAS: dict[type[Instruction], Callable[..., Term]] = {
     binary_losses.BinaryCrossEntropy: _binary_cross_entropy,
     binary_losses.BinaryCrossEntropyLogits: _binary_cross_entropy_of_logits,
     choices.And: lambda a, b: a & b,
-    choices.Clamp: _bounded,
     choices.Equal: lambda a, b: a.apply("Equal", b),
     choices.Less: lambda a, b: _ordered(a) < _ordered(b),
     choices.LessEqual: lambda a, b: _ordered(a) <= _ordered(b),
@@ -91,6 +95,9 @@ _FORMULAS: dict[type[Instruction], Callable[..., Term]] = {
     choices.Or: lambda a, b: a | b,
     choices.Where: lambda condition, a, b: condition.where(_ordered(a), _ordered(b)).to(a.dtype),
     choices.Xor: lambda a, b: a.apply("Xor", b),
+    clamping.ConstantClamp: _bounded,
+    clamping.InclusiveClamp: _bounded,
+    clamping.SharedClamp: _bounded,
     functions.Cos: lambda x: x.apply("Cos"),
     functions.Erf: lambda x: x.apply("Erf"),
     functions.Log: lambda x: x.apply("Log"),

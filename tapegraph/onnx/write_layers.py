@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tapegraph.onnx.builder import Builder, Term, Written, writes
+from tapegraph.onnx.write_elementwise import weighted
 from tapegraph.opcodes.dtypes import FLOAT32, FLOATS, INT32, INT64
 from tapegraph.opcodes.native import losses, reductions
 from tapegraph.opcodes.native.batch_norm import BatchNorm, BatchNormInference
@@ -113,9 +114,7 @@ def sum_or_mean(builder: Builder, command: reductions.Sum | reductions.Mean) -> 
     x = builder.read(command.x)
     if isinstance(command, reductions.Sum):
         return x.reduce("ReduceSum", command.axes, command.keepdim)
-    if any(command.x.shape[axis] == 0 for axis in command.axes):  # ONNX leaves the mean of nothing open.
-        return builder.full(command.y.shape, math.nan, x.dtype)
-    return x.reduce("ReduceMean", command.axes, command.keepdim)
+    return x.mean(command.x.shape, command.axes, command.keepdim)
 
 
 @writes(reductions.Amax, reductions.MaxWithIndices)
@@ -139,20 +138,20 @@ def _first_extreme(command: reductions.Amax | reductions.MaxWithIndices, x: Term
     return rows.apply(find, dtype=INT64, axis=1).reshape(*command.y.shape)
 
 
-def _reduced(command: losses.Loss, terms: Term, rank: int, weight: Term | None = None) -> Term:
+def _reduced(command: losses.Loss, terms: Term, shape: Sequence[Dim], weight: Term | None = None) -> Term:
     """``weight`` is what a mean divides by, if not the number of terms."""
     if command.reduction == losses.NONE:
         return terms
     if command.reduction == losses.MEAN and weight is None:
-        return terms.reduce("ReduceMean", range(rank), keepdim=False)
-    total = terms.reduce("ReduceSum", range(rank), keepdim=False)
+        return terms.mean(shape, range(len(shape)), keepdim=False)
+    total = terms.reduce("ReduceSum", range(len(shape)), keepdim=False)
     return total if command.reduction == losses.SUM or weight is None else total / weight
 
 
 @writes(losses.MseLoss)
 def mean_squared_error(builder: Builder, command: losses.MseLoss) -> Written:
     error = builder.read(command.x) - builder.read(command.target)
-    return _reduced(command, error * error, command.x.rank)
+    return _reduced(command, error * error, command.x.shape)
 
 
 @writes(losses.CrossEntropy, losses.NllLoss)
@@ -162,15 +161,16 @@ def loss_over_classes(builder: Builder, command: losses.CrossEntropy | losses.Nl
         scores, smoothing = scores.apply("LogSoftmax", axis=1), command.label_smoothing
     batch, classes, *rest = command.logits.shape
     weights = _given_or(builder, command.weight, 1, [classes], command.logits)
-    surprise = -scores * weights.reshape(*_per_channel(command.logits))
+    surprise = weighted(weights.reshape(*_per_channel(command.logits)), -scores)
     even_share = smoothing / builder.size(classes).to(scores.dtype)
     if not command.has_labels:
-        terms = (surprise * (target * (1 - smoothing) + even_share)).reduce("ReduceSum", [1], keepdim=False)
-        return _reduced(command, terms, 1 + len(rest))
+        terms = weighted(target * (1 - smoothing) + even_share, surprise).reduce("ReduceSum", [1], keepdim=False)
+        return _reduced(command, terms, (batch, *rest))
     ignored = target.to(INT64).apply("Equal", command.ignore_index)
     labels = ignored.where(0, target)
     terms = surprise.apply("GatherElements", labels.reshape(batch, 1, *rest), axis=1).reshape(batch, *rest)
     if smoothing:
-        terms = terms * (1 - smoothing) + surprise.reduce("ReduceSum", [1], keepdim=False) * even_share
+        even = surprise.reduce("ReduceSum", [1], keepdim=False) * even_share
+        terms = even if smoothing == 1 else terms * (1 - smoothing) + even
     counted = ignored.where(0, weights.apply("Gather", labels)).reduce("ReduceSum", range(1 + len(rest)), False)
-    return _reduced(command, ignored.where(0, terms), 1 + len(rest), counted)
+    return _reduced(command, ignored.where(0, terms), (batch, *rest), counted)

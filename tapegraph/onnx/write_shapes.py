@@ -1,15 +1,17 @@
 """Opcodes that fill, rearrange, join, cut and pad."""
 
 from tapegraph.onnx.builder import Builder, Term, Written, writes
-from tapegraph.onnx.read_shapes import PAD_MODES
+from tapegraph.onnx.pad_modes import PAD_MODES
 from tapegraph.opcodes.dart.memory import AddInto, Copy, Fill, ZeroGrad
 from tapegraph.opcodes.dtypes import BOOL, INT32
 from tapegraph.opcodes.native.joining import Cat, Split
-from tapegraph.opcodes.native.lookups import GatherElements, IndexSelect
+from tapegraph.opcodes.native.lookups import GatherElements, IndexCopy, IndexSelect
 from tapegraph.opcodes.native.memory import Arange, Assign, Expand, Full, FullSize, Permute, Slice
-from tapegraph.opcodes.native.padding import Pad, PadMode
+from tapegraph.opcodes.native.padding import Pad, PadBySizes, PadMode
 from tapegraph.opcodes.operands import Ref
-from tapegraph.opcodes.sizes import element_count
+from tapegraph.opcodes.sizes import known_below, larger, smaller
+
+_FARTHEST = 2**63 - 1
 
 
 def shaped_like(builder: Builder, ref: Ref, other: Ref) -> Term:
@@ -39,7 +41,7 @@ def fill_with_size(builder: Builder, command: FullSize) -> Written:
 
 @writes(Arange)
 def count_up(builder: Builder, command: Arange) -> Written:
-    return builder.counting(element_count(command.y.shape)).reshape(*command.y.shape)
+    return builder.counting(*command.y.shape)
 
 
 @writes(Assign, Expand)
@@ -56,15 +58,15 @@ def permute(builder: Builder, command: Permute) -> Written:
 @writes(Slice)
 def slice_(builder: Builder, command: Slice) -> Written:
     x, shape = builder.read(command.x), command.x.shape
-    axes = zip(shape, command.first_positions(shape), command.steps, command.y.shape, strict=True)
-    for axis, (size, first, step, count) in enumerate(axes):
-        last = first + (count - 1) * step
-        if count == 0:
-            x = x.slice(axis, 0, 0)
-        elif step < 0:  # Counted from the end, the one way to stop before position 0.
-            x = x.slice(axis, first, last - 1 - size, step)
-        elif count != size:
-            x = x.slice(axis, first, last + 1, step)
+    axes = zip(shape, command.starts, command.first_positions(shape), command.steps, command.y.shape, strict=True)
+    for axis, (size, start, first, step, count) in enumerate(axes):
+        if step > 0 and count == size:
+            continue
+        if step > 0 and known_below(-1, first):
+            x = x.slice(axis, first, first + count * step, step)
+        else:  # An end that is worked out could be negative, and would then count from the axis's own.
+            x = x.slice(axis, start, _FARTHEST if step > 0 else -_FARTHEST, step)
+            x = x if count == size else x.slice(axis, 0, count)
     return x
 
 
@@ -87,13 +89,20 @@ def look_up(builder: Builder, command: IndexSelect | GatherElements) -> Written:
     return builder.read(command.x).apply(operator, builder.read(command.index), axis=command.axis)
 
 
-@writes(Pad)
+@writes(IndexCopy)
+def index_copy(builder: Builder, command: IndexCopy) -> Written:
+    line = [size if axis == command.axis else 1 for axis, size in enumerate(command.source.shape)]
+    index = builder.read(command.index).reshape(*line).apply("Expand", builder.sizes(command.source.shape))
+    return builder.read(command.x).apply("ScatterElements", index, builder.read(command.source), axis=command.axis)
+
+
+@writes(Pad, PadBySizes)
 def pad(builder: Builder, command: Pad) -> Written:
     x = builder.read(command.x)
     x = x.to(INT32) if x.dtype == BOOL else x
     if command.mode == PadMode.CONSTANT:
         return x.pad(command.pairs, command.value).to(command.y.dtype)
     mode = next(name for name, each in PAD_MODES.items() if each == command.mode)
-    cut, added = ([[choose(width, 0) for width in pair] for pair in command.pairs] for choose in (min, max))
+    cut, added = ([[choose(width, 0) for width in pair] for pair in command.pairs] for choose in (smaller, larger))
     padded = x.pad(cut).pad(added, mode=mode) if mode == "wrap" else x.pad(added, mode=mode).pad(cut)
     return padded.to(command.y.dtype)

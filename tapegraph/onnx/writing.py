@@ -8,24 +8,27 @@ from typing import BinaryIO
 import onnx
 
 from tapegraph.files.atomic import PathLike, replacing
+from tapegraph.importing.problems import Problems
 from tapegraph.onnx import (  # noqa: F401  Importing them registers the opcodes.
+    write_alignments,
     write_dart,
     write_dart_matrices,
     write_elementwise,
     write_layers,
+    write_maths,
+    write_orders,
+    write_recurrent,
     write_resampling,
     write_shapes,
     write_windows,
 )
 from tapegraph.onnx.builder import OPSET, WRITERS, Builder, Term
-from tapegraph.onnx.graph import MARKS
-from tapegraph.onnx.problems import Problems
+from tapegraph.onnx.graph import MARKS, PRODUCER
 from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.errors import FormatError, TapeError
 from tapegraph.opcodes.operands import Ref
-from tapegraph.opcodes.sizes import BATCH
 from tapegraph.opcodes.tape_data import Kind, Program, TapeData
-from tapegraph.runtime.verifier import Command, Scope, verify_program
+from tapegraph.runtime.verifier import Command, decoded
 
 # A protobuf message ends at 2 GiB. Larger weights go into a second file.
 MAX_EMBEDDED_BYTES = 2**31 - 2**26
@@ -59,11 +62,11 @@ def _stored(file: BinaryIO, location: str, name: str, array: Array) -> onnx.Tens
 
 def _model_and_ids(data: TapeData, program: Program) -> tuple[onnx.ModelProto, dict[str, str]]:
     """The model without its initializers, and the persistent id for each of their names."""
-    builder, problems, scope = Builder(program, list(data.tensors)), Problems(), Scope(data, program, BATCH)
-    changed = {tensor_id for command in verify_program(data, program) for tensor_id in _add(builder, command)}
+    builder, problems, source = Builder(program, list(data.tensors)), Problems(), decoded(data, program)
+    changed = {tensor_id for command in source.commands for tensor_id in _add(builder, command)}
     if not program.outputs:
         problems.add("it has no output: call it from a program that has, with tape.call")
-    outputs = {name: scope.resolve(tensor_id) for name, tensor_id in program.outputs.items()}
+    outputs = source.outputs
     for name, ref in outputs.items():
         if name not in program.inputs:
             builder.add("Identity", [builder.read(ref)], [Term(builder, name, ref.dtype)])
@@ -82,7 +85,7 @@ def _model_and_ids(data: TapeData, program: Program) -> tuple[onnx.ModelProto, d
     graph = onnx.helper.make_graph(nodes, program.name, inputs, [_declared(*item) for item in outputs.items()])
     opsets = [onnx.helper.make_opsetid("", OPSET)]
     version = onnx.helper.find_min_ir_version_for(opsets)
-    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="tapegraph")
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name=PRODUCER)
     return model, {name: tensor_id for tensor_id, name in used.items()}
 
 

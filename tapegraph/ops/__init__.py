@@ -1,1 +1,4 @@
-"""The functions on tensors. Each turns its arguments into commands."""
+"""The functions that users call on tensors, with a module for each family.
+
+Each checks its arguments as PyTorch's namesake does, and records one or a few commands. Nothing is computed here.
+"""

@@ -1,13 +1,17 @@
 """Activation functions."""
 
+import math
+from typing import Any
+
 from tapegraph.arguments import as_axis, as_choice, as_float
 from tapegraph.opcodes.dart import activations as dart
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.native import activations
 from tapegraph.opcodes.native.softmax import AlongAxis, LogSoftmax, Softmax
-from tapegraph.opcodes.sizes import element_count
+from tapegraph.opcodes.sizes import differ, element_count
 from tapegraph.ops.choices import where
 from tapegraph.ops.functions import of_floats
+from tapegraph.ops.shapes import split
 from tapegraph.tensor import Tensor, emitted, required
 
 
@@ -32,7 +36,9 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     if required(weight).ndim > 1 or element_count(weight.shape) not in (1, channels):
         raise ShapeError(f"prelu: the weight {weight._ref} needs 1 value, or {channels} for the input {input._ref}")
     slope = weight.reshape(-1, *[1] * (input.ndim - 2)) if input.ndim else weight.reshape()
-    return where(input > 0, input, input * slope)
+    # An infinity that the slope does not apply to stays out of the product, whose gradient it would turn into NaN.
+    positive = input > 0
+    return where(positive, input, where(positive, 0, input) * slope)
 
 
 def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
@@ -84,11 +90,30 @@ def _along(kind: type[AlongAxis], input: Tensor, dim: int) -> Tensor:
     return emitted(kind, x=input, axis=as_axis(dim, input._ref))
 
 
-def softmax(input: Tensor, dim: int) -> Tensor:
+def softmax(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     """``exp(input) / sum(exp(input))`` along ``dim``."""
-    return _along(Softmax, input, dim)
+    return _along(Softmax, input if dtype is None else required(input).to(dtype), dim)
 
 
-def log_softmax(input: Tensor, dim: int) -> Tensor:
+def log_softmax(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     """The logarithm of ``softmax``, which stays finite where that rounds to 0."""
-    return _along(LogSoftmax, input, dim)
+    return _along(LogSoftmax, input if dtype is None else required(input).to(dtype), dim)
+
+
+def mish(input: Tensor) -> Tensor:
+    """``input * tanh(softplus(input))``."""
+    return input * tanh(softplus(input))
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    """The logarithm of ``sigmoid``, which stays finite where that rounds to 0."""
+    return softplus(input, -1.0, math.inf)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along ``dim`` times the ``sigmoid`` of the second."""
+    size = required(input).size(dim)
+    if differ(size % 2, 0):
+        raise ShapeError(f"glu: axis {dim} of {input._ref} cannot be halved")
+    values, gates = split(input, [size // 2] * 2, dim)
+    return values * sigmoid(gates)

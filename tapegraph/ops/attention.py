@@ -7,7 +7,7 @@ from tapegraph.opcodes.dtypes import BOOL
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.native.softmax import Softmax
 from tapegraph.opcodes.rules import common_dtype, require_broadcast
-from tapegraph.opcodes.sizes import Dim, exact_quotient
+from tapegraph.opcodes.sizes import Dim, differ
 from tapegraph.ops.choices import tril, where
 from tapegraph.ops.randomness import dropout
 from tapegraph.tensor import Tensor, emitted, filled, recorder_of, required
@@ -16,10 +16,10 @@ from tapegraph.tensor import Tensor, emitted, filled, recorder_of, required
 def _shared_heads(tensor: Tensor, heads: Dim) -> Tensor:
     """With each head repeated for all the query's heads of its group."""
     *leading, own, length, width = tensor.shape
-    repeats = exact_quotient(heads, own)
-    if repeats is None:
+    if own == 0 or differ(heads % own, 0):
         raise ShapeError(f"the {own} heads of {tensor._ref} do not divide the query's {heads}")
-    return tensor.unsqueeze(-3).expand(*leading, own, repeats, length, width).reshape(*leading, heads, length, width)
+    repeated = tensor.unsqueeze(-3).expand(*leading, own, heads // own, length, width)
+    return repeated.reshape(*leading, heads, length, width)
 
 
 def scaled_dot_product_attention(
@@ -37,7 +37,7 @@ def scaled_dot_product_attention(
     A bool mask is true where a key takes part. A query with no key at all gives zeros.
     """
     recorder, fewest_axes = recorder_of(query, required(key), required(value), attn_mask), 3 if enable_gqa else 2
-    if min(query.ndim, key.ndim, value.ndim) < fewest_axes or key.shape[-1:] != query.shape[-1:]:
+    if min(query.ndim, key.ndim, value.ndim) < fewest_axes or differ(key.shape[-1], query.shape[-1]):
         raise ShapeError(
             f"the query {query._ref}, key {key._ref} and value {value._ref} need at least {fewest_axes} axes, "
             "and the first two as many features"

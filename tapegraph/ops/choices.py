@@ -1,10 +1,15 @@
 """Comparisons, logic, and functions that choose between values. All broadcast."""
 
+import math
+from numbers import Integral
+
+import numpy as np
+
 from tapegraph.arguments import as_size
-from tapegraph.opcodes.dtypes import BOOL
+from tapegraph.opcodes.dtypes import BOOL, FLOATS, INTEGERS
 from tapegraph.opcodes.errors import ShapeError
-from tapegraph.opcodes.native.choices import Clamp, Maximum, Where
-from tapegraph.opcodes.rules import require_broadcast
+from tapegraph.opcodes.native.choices import Maximum, Where
+from tapegraph.opcodes.native.clamping import Clamp, ConstantClamp, SharedClamp
 from tapegraph.opcodes.sizes import Dim
 from tapegraph.ops.creation import counting, natural_dtype
 from tapegraph.tensor import Scalar, Tensor, emitted, filled, promote, recorder_of, required
@@ -73,31 +78,55 @@ def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> 
 
 
 def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Scalar) -> Tensor:
-    """``input`` with ``value`` where the mask holds. The mask broadcasts to ``input``."""
-    require_broadcast(required(mask)._ref, required(input)._ref)
+    """``input`` with ``value`` where the mask holds."""
+    recorder = recorder_of(input, required(mask))
     if isinstance(value, Tensor) and value.ndim:
         raise ShapeError(f"masked_fill: the value {value._ref} must be a scalar")
-    fill = value.to(input.dtype) if isinstance(value, Tensor) else filled(recorder_of(input), value, input.dtype)
+    fill = value.to(input.dtype) if isinstance(value, Tensor) else filled(recorder, value, input.dtype)
     return where(mask, fill, input)
+
+
+def _within_type(input: Tensor, bound: Tensor | Scalar, upper: bool) -> Tensor | Scalar:
+    """A bound that no integer of the input's type can pass is replaced by that type's own limit."""
+    if not (isinstance(input, Tensor) and input.dtype in INTEGERS and isinstance(bound, Integral)):
+        return bound
+    limits = np.iinfo(input.dtype)
+    return min(int(bound), limits.max) if upper else max(int(bound), limits.min)
 
 
 def maximum(input: Tensor, other: Tensor | Scalar) -> Tensor:
     """The larger of the two. NaN wins, and equal values share the gradient."""
-    a, b = promote(input, other)
+    a, b = promote(input, _within_type(input, other, upper=False))
     return a | b if a.dtype == BOOL else emitted(Maximum, a=a, b=b, smallest=False)
 
 
 def minimum(input: Tensor, other: Tensor | Scalar) -> Tensor:
     """The smaller of the two. NaN wins, and equal values share the gradient."""
-    a, b = promote(input, other)
+    a, b = promote(input, _within_type(input, other, upper=True))
     return a & b if a.dtype == BOOL else emitted(Maximum, a=a, b=b, smallest=True)
 
 
 def clamp(input: Tensor, min: Tensor | Scalar | None = None, max: Tensor | Scalar | None = None) -> Tensor:
-    """``input`` brought within the bounds that are given. NaN stays NaN."""
-    bounds = {name: bound for name, bound in (("low", min), ("high", max)) if bound is not None}
-    x, *promoted = promote(required(input), *bounds.values())
-    return emitted(Clamp, x=x, **{"low": None, "high": None} | dict(zip(bounds, promoted, strict=True)))
+    """``input`` brought within the bounds that are given. NaN stays NaN.
+
+    At a bound that is a number the slope is 0. A bound that is a tensor shares the gradient where the two are equal.
+    """
+    given = {name: bound for name, bound in (("low", min), ("high", max)) if bound is not None}
+    x, *promoted = promote(required(input), *(_within_type(input, given[name], name == "high") for name in given))
+    bounds = dict(zip(given, promoted, strict=True))
+    tensors = [name for name, bound in given.items() if isinstance(bound, Tensor)]
+    if len(tensors) != 1:
+        return _clamped(SharedClamp if tensors else ConstantClamp, x, bounds)
+    for name, bound in bounds.items():
+        if name in tensors:
+            x = emitted(Maximum, a=x, b=bound, smallest=name == "high")
+        else:
+            x = _clamped(ConstantClamp, x, {name: bound})
+    return x
+
+
+def _clamped(kind: type[Clamp], x: Tensor, bounds: dict[str, Tensor]) -> Tensor:
+    return emitted(kind, x=x, low=bounds.get("low"), high=bounds.get("high"))
 
 
 def _diagonals(input: Tensor) -> Tensor:
@@ -116,3 +145,25 @@ def tril(input: Tensor, diagonal: Dim = 0) -> Tensor:
 def triu(input: Tensor, diagonal: Dim = 0) -> Tensor:
     """The last two axes' upper triangle from ``diagonal`` on, and zeros below it."""
     return masked_fill(input, _diagonals(input) < as_size(diagonal, "the diagonal"), 0)
+
+
+def isnan(input: Tensor) -> Tensor:
+    """Where it is NaN."""
+    return required(input) != input
+
+
+def isfinite(input: Tensor) -> Tensor:
+    """Where it is neither NaN nor infinite."""
+    return abs(input) < math.inf if required(input).dtype in FLOATS else input == input
+
+
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """With these numbers in place of NaN and the infinities, for which the type's limits are the default."""
+    if required(input).dtype not in FLOATS:
+        return input.clone()
+    limit = float(np.finfo(input.dtype).max)
+    result = masked_fill(input, isnan(input), 0.0 if nan is None else nan)
+    result = masked_fill(result, input == math.inf, limit if posinf is None else posinf)
+    return masked_fill(result, input == -math.inf, -limit if neginf is None else neginf)

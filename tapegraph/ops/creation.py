@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tapegraph.arguments import SizeLike, as_dtype, as_float, as_shape, as_size, unpacked
-from tapegraph.opcodes.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from tapegraph.opcodes.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from tapegraph.opcodes.errors import ShapeError, TapeError
 from tapegraph.opcodes.native.memory import Arange
-from tapegraph.opcodes.sizes import Dim, Shape, Size, floor_quotient, known_below
+from tapegraph.opcodes.sizes import Dim, Shape, Size, known_below
 from tapegraph.recorder import Recorder, active_recorder
 from tapegraph.tensor import Scalar, Tensor, filled, recorder_of
 
@@ -73,7 +73,7 @@ def counting(recorder: Recorder, shape: Shape) -> Tensor:
 
 
 def arange(start: Scalar | str, end: Scalar | str | None = None, step: float = 1, *, dtype: Any = None) -> Tensor:
-    """From ``start`` (or 0) up to but not including ``end``. Whole bounds may depend on the batch size."""
+    """From ``start`` (or 0) up to but not including ``end``. Whole bounds may be free sizes."""
     recorder, bounds = recorder_for("tg.arange"), ((0, start) if end is None else (start, end))
     if not math.isfinite(as_float(step, "the step")) or step == 0:
         raise ShapeError(f"arange: the step cannot be {step}")
@@ -82,14 +82,18 @@ def arange(start: Scalar | str, end: Scalar | str | None = None, step: float = 1
     count: Dim
     if whole:
         first, last = (as_size(bound, "a bound of arange") for bound in bounds)
-        count = floor_quotient((last - first) * (1 if step > 0 else -1) - 1, abs(int(step))) + 1
+        count = ((last - first) * (1 if step > 0 else -1) - 1) // abs(int(step)) + 1
     else:
         first, stop = (as_float(bound, "a bound of arange with a float") for bound in bounds)
         count = math.ceil(steps) if math.isfinite(steps := (stop - first) / step) else -1
     if known_below(count, 0):
         raise ShapeError(f"arange: steps of {step} do not lead from {bounds[0]} to {bounds[1]}")
+    wanted = dtype_or(dtype, INT64 if whole else FLOAT32)
+    if wanted == INT32 and isinstance(count, int) and isinstance(first, int | float) and count:
+        for value in (first, first + (count - 1) * step):
+            if not -(2**31) <= value < 2**31:
+                raise ShapeError(f"arange: {value} is not a value of {wanted}")
     values = counting(recorder, (count,))
     values = values if whole else values.to(FLOAT64)
     values = values if (first, step) == (0, 1) else values * step + first
-    wanted = dtype_or(dtype, INT64 if whole else FLOAT32)
     return values if values.dtype == wanted else values.to(wanted)

@@ -1,9 +1,13 @@
 """Mathematical functions, element by element. Integers and masks become float32, as in PyTorch."""
 
+import math
+
 from tapegraph.opcodes.dart.functions import Exp
+from tapegraph.opcodes.dtypes import BOOL, FLOAT64, INT64
 from tapegraph.opcodes.instruction import Instruction
-from tapegraph.opcodes.native.functions import Cos, Erf, Log, Sin
-from tapegraph.tensor import Scalar, Tensor, emitted, promote, required
+from tapegraph.opcodes.native.angles import Atan2
+from tapegraph.opcodes.native.functions import Cos, Erf, Expm1, Log, Log1p, Sin
+from tapegraph.tensor import Scalar, Tensor, binary, emitted, promote, required
 
 
 def of_floats(kind: type[Instruction], input: Tensor) -> Tensor:
@@ -53,3 +57,40 @@ def sin(input: Tensor) -> Tensor:
 def cos(input: Tensor) -> Tensor:
     """The cosine of radians."""
     return of_floats(Cos, input)
+
+
+def tan(input: Tensor) -> Tensor:
+    """The tangent of radians."""
+    return sin(input) / cos(input)
+
+
+def atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The angle of the point (``other``, ``input``), from -pi to pi."""
+    return binary(Atan2, input, other)
+
+
+def log1p(input: Tensor) -> Tensor:
+    """``log(1 + input)``, accurate near 0."""
+    return of_floats(Log1p, input)
+
+
+def expm1(input: Tensor) -> Tensor:
+    """``exp(input) - 1``, accurate near 0."""
+    return of_floats(Expm1, input)
+
+
+def log2(input: Tensor) -> Tensor:
+    """The logarithm to base 2."""
+    (x,) = promote(input, to_float=True)
+    # In float64, so that a float32 power of two gives a whole number.
+    return (log(x.to(FLOAT64)) / math.log(2)).to(x.dtype)
+
+
+def square(input: Tensor) -> Tensor:
+    """``input ** 2``."""
+    return (input.to(INT64) if required(input).dtype == BOOL else input) ** 2
+
+
+def reciprocal(input: Tensor) -> Tensor:
+    """``1 / input``."""
+    return 1 / required(input)

@@ -11,7 +11,7 @@ from tapegraph.opcodes.errors import ShapeError, TapeError
 from tapegraph.opcodes.native.batch_norm import BatchNorm, BatchNormInference, BatchNormTrack
 from tapegraph.opcodes.native.normalization import GroupNorm, LayerNorm, RmsNorm
 from tapegraph.opcodes.rules import common_dtype, require_shape
-from tapegraph.opcodes.sizes import element_count
+from tapegraph.opcodes.sizes import element_count, shapes_differ
 from tapegraph.ops.reductions import var
 from tapegraph.ops.shapes import cat
 from tapegraph.tensor import Tensor, emitted, filled, recorder_of, required
@@ -25,7 +25,7 @@ def _eps(eps: float) -> float:
 
 def _last_axes(input: Tensor, normalized_shape: SizeLike | Sequence[SizeLike]) -> int:
     shape = as_shape(normalized_shape)
-    if not shape or required(input).shape[-len(shape) :] != shape:
+    if not shape or shapes_differ(required(input).shape[-len(shape) :], shape):
         raise ShapeError(f"the normalized shape {shape} is not how the shape of {required(input)._ref} ends")
     return len(shape)
 

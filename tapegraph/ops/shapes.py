@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from tapegraph.arguments import Axes, SizeLike, as_axis, as_int, as_shape, as_size, unpacked
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.native.joining import Cat, Split
-from tapegraph.opcodes.rules import require_axes
-from tapegraph.opcodes.sizes import Dim, Size, exact_quotient, known_below
-from tapegraph.tensor import Tensor, promote, recorder_of, required
+from tapegraph.opcodes.native.lookups import IndexSelect
+from tapegraph.opcodes.native.memory import Slice
+from tapegraph.opcodes.operands import TensorType
+from tapegraph.opcodes.rules import require_axes, require_rank
+from tapegraph.opcodes.sizes import Dim, Size, differ, exact_quotient, known_below, larger, shapes_differ, smaller
+from tapegraph.ops.creation import counting
+from tapegraph.tensor import Tensor, emitted, from_the_start, promote, recorder_of, required
 
 
 def reshape(input: Tensor, shape: Sequence[SizeLike]) -> Tensor:
@@ -56,6 +60,9 @@ def _parts(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """The tensors end to end along ``dim``."""
     parts = promote(*_parts(tensors, "cat"))
+    # As in PyTorch, an empty vector goes with any shape.
+    if any(part.ndim != 1 for part in parts):
+        parts = [part for part in parts if part.shape != (0,)]
     recorder, refs = recorder_of(*parts), tuple(part._ref for part in parts)
     return Tensor(recorder, recorder.emit(Cat(parts=refs, axis=as_axis(dim, refs[0]))).y)
 
@@ -64,7 +71,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Tensors of one shape along a new axis ``dim``."""
     first, *others = parts = _parts(tensors, "stack")
     for other in others:
-        if other.shape != first.shape:
+        if shapes_differ(other.shape, first.shape):
             raise ShapeError(f"stack: {first._ref} and {other._ref} must have one shape")
     return cat([part.unsqueeze(dim) for part in parts], dim)
 
@@ -87,7 +94,7 @@ def split(tensor: Tensor, split_size_or_sections: SizeLike | Sequence[SizeLike],
         sizes = list(as_shape(split_size_or_sections))
     else:
         sizes = _equal_pieces(tensor.shape[axis], as_size(split_size_or_sections))
-    if sum(sizes) != tensor.shape[axis] or any(known_below(size, 0) for size in sizes):
+    if differ(sum(sizes), tensor.shape[axis]) or any(known_below(size, 0) for size in sizes):
         raise ShapeError(f"split: the sizes {sizes} do not make up axis {axis} of {tensor._ref}")
     shapes = [(*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]) for size in sizes]
     parts = tuple(recorder.temporary(shape, tensor.dtype) for shape in shapes)
@@ -100,9 +107,10 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     length = required(input).shape[as_axis(dim, input._ref)]
     if as_int(chunks, "the number of chunks") < 1:
         raise ShapeError(f"chunk: the number of chunks must be at least 1, not {chunks}")
+    size = -(-length // chunks)
     if isinstance(length, Size) or length == 0:
-        return split(input, [length // chunks] * chunks, dim)
-    return split(input, -(-length // chunks), dim)
+        return split(input, [*[size] * (chunks - 1), length - size * (chunks - 1)], dim)
+    return split(input, size, dim)
 
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
@@ -110,3 +118,62 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     if required(input).size(dim) == 0:
         return ()
     return tuple(piece.squeeze(dim) for piece in split(input, 1, dim))
+
+
+def narrow(input: Tensor, dim: int, start: Tensor | SizeLike, length: SizeLike) -> Tensor:
+    """``length`` slices along ``dim`` from ``start`` on. Unlike a slice, it is never cut short."""
+    axis, count = as_axis(dim, required(input)._ref), as_size(length, "the length")
+    size = input.shape[axis]
+    if isinstance(start, Tensor):
+        require_rank("narrow: the start", start._ref, 0)
+        places = from_the_start(start, size) + counting(recorder_of(input), (count,))
+        return emitted(IndexSelect, x=input, index=places, axis=axis)
+    first = as_size(start, "the start")
+    first += size if known_below(first, 0) else 0
+    if known_below(first, 0) or known_below(count, 0) or known_below(size, first + count):
+        raise ShapeError(f"narrow: {count} slices from {start} on do not fit axis {axis} of {input._ref}")
+    starts = tuple(first if each == axis else 0 for each in range(input.ndim))
+    shape = (*input.shape[:axis], count, *input.shape[axis + 1 :])
+    return emitted(Slice, x=input, y=TensorType(shape, input.dtype), starts=starts, steps=(1,) * input.ndim)
+
+
+def roll(input: Tensor, shifts: SizeLike | Sequence[SizeLike], dims: Axes = None) -> Tensor:
+    """With the elements moved along ``dims``, and round the end. With no ``dims``, in C order."""
+    amounts, axes = as_shape(shifts), [] if dims is None else unpacked([dims])
+    if not axes and len(amounts) == 1:
+        return roll(required(input).flatten(), amounts, 0).reshape(input.shape)
+    if not axes or len(axes) != len(amounts):
+        raise ShapeError(f"roll needs a shift for each axis, not the shifts {amounts} for the axes {dims}")
+    for amount, dim in zip(amounts, axes, strict=True):
+        size = required(input).size(dim)
+        moved = 0 if size == 0 else amount % size
+        input = cat(split(input, [size - moved, moved], dim)[::-1], dim)
+    return input
+
+
+def diagonal(input: Tensor, offset: Dim = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The elements at (``i``, ``i + offset``) of two axes, on a new last axis in place of those."""
+    axes = [as_axis(dim, required(input)._ref) for dim in (dim1, dim2)]
+    require_axes(input._ref, axes)
+    rows, columns = (input.shape[axis] for axis in axes)
+    shift = as_size(offset, "the offset")
+    top, left = larger(-shift, 0), larger(shift, 0)
+    count = larger(smaller(rows - top, columns - left), 0)
+    flat = input.permute(*(axis for axis in range(input.ndim) if axis not in axes), *axes).flatten(-2)
+    places = counting(recorder_of(input), (count,)) * (columns + 1) + (top * columns + left)
+    return emitted(IndexSelect, x=flat, index=places, axis=flat.ndim - 1)
+
+
+def repeat_interleave(
+    input: Tensor, repeats: SizeLike, dim: int | None = None, *, output_size: SizeLike | None = None
+) -> Tensor:
+    """With each slice along ``dim`` ``repeats`` times in a row. With no ``dim``, each element of the flat tensor."""
+    if isinstance(repeats, Tensor):
+        raise ShapeError("repeat_interleave takes a number of repeats, not a tensor: a shape cannot follow from data")
+    x = required(input).flatten() if dim is None else required(input)
+    axis, times = as_axis(0 if dim is None else dim, x._ref) + 1, as_size(repeats, "repeats")
+    length = x.shape[axis - 1] * times
+    if known_below(times, 0) or (output_size is not None and differ(as_size(output_size), length)):
+        raise ShapeError(f"repeat_interleave: cannot repeat {x._ref} {times} times, with output_size={output_size}")
+    tiled = x.unsqueeze(axis).expand(*x.shape[:axis], times, *x.shape[axis:])
+    return tiled.flatten(axis - 1, axis)

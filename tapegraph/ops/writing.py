@@ -10,7 +10,7 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         return result
     recorder = recorder_of(result, out)
-    if out._ref.type != result._ref.type:
+    if out._ref.type.differs_from(result._ref.type):
         raise ShapeError(f"the result is {result._ref.type}, but out={out.id!r} is {out._ref.type}")
-    recorder.emit(Copy(x=result._ref, y=out._ref))
+    recorder.emit(Copy(x=recorder.with_shape(result._ref, out.shape), y=out._ref))
     return out

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tapegraph.opcodes.operands import Ref, Role
-from tapegraph.opcodes.sizes import BATCH, Size
+from tapegraph.opcodes.sizes import Size
 from tapegraph.opcodes.tape_data import Program, TapeData
 from tapegraph.reports.table import Table, terminal_text
 from tapegraph.reports.text import byte_size, counted, printable, shape_text
-from tapegraph.runtime.verifier import Command, Scope, verify_program
+from tapegraph.runtime.verifier import Command, decoded
 
 _UNLIMITED = 1 << 30
 _ASSIGNMENTS = {Role.READ: "=", Role.WRITE: "->", Role.ACCUMULATE: "+>", Role.UPDATE: "<>"}
 
 
 def describe_tape(data: TapeData, programs: Sequence[Program]) -> dict[str, Any]:
-    """Plain data for JSON. A size that depends on the batch is text, such as ``"2*batch"``."""
+    """Plain data for JSON. A size that is free is text, such as ``"2*batch"``."""
     return {
         "seed": data.seed,
         "tensors": [
@@ -44,16 +44,11 @@ def _tensor(ref: Ref) -> dict[str, Any]:
     return {"id": ref.id, "dtype": ref.dtype.name, "shape": _plain(ref.shape)}
 
 
-def _outputs(data: TapeData, program: Program) -> dict[str, Ref]:
-    scope = Scope(data, program, BATCH)
-    return {name: scope.resolve(tensor_id) for name, tensor_id in program.outputs.items()}
-
-
 def _program(data: TapeData, program: Program) -> dict[str, Any]:
     return {
         "name": program.name,
         "inputs": [_tensor(tensor.ref) for tensor in program.inputs.values()],
-        "outputs": [{"name": name} | _tensor(ref) for name, ref in _outputs(data, program).items()],
+        "outputs": [{"name": name} | _tensor(ref) for name, ref in decoded(data, program).outputs.items()],
         "commands": [
             {
                 "index": command.position,
@@ -65,7 +60,7 @@ def _program(data: TapeData, program: Program) -> dict[str, Any]:
                 "operands": {name: _plain(getattr(command.instruction, name)) for name in command.instruction.wires},
                 "writes": [_tensor(ref) for ref in command.instruction.writes],
             }
-            for command in verify_program(data, program)
+            for command in decoded(data, program).commands
         ],
     }
 
@@ -82,9 +77,12 @@ def tape_listing(data: TapeData, programs: Sequence[Program], width: int, styled
     title = f"{counted(len(data.programs), 'program')}, {counted(len(rows), 'tensor')} ({size}), seed {data.seed}"
     yield drawn(Table(title, "llllr", ["Id", "Kind", "Type", "Shape", "Bytes"] if rows else [], rows))
     for program in programs:
-        commands = verify_program(data, program)
+        commands = decoded(data, program).commands
         rows = [["input", name, *_type_cells(tensor.ref), ""] for name, tensor in program.inputs.items()]
-        rows += [["output", name, *_type_cells(ref), f"from {ref.id}"] for name, ref in _outputs(data, program).items()]
+        rows += [
+            ["output", name, *_type_cells(ref), f"from {ref.id}"]
+            for name, ref in decoded(data, program).outputs.items()
+        ]
         yield drawn(Table(f"Program {program.name!r}: {counted(len(commands), 'command')}", "lllll", [], rows))
         if commands:
             yield "\n".join(_disassembly(commands, width))

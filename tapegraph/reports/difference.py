@@ -54,7 +54,7 @@ def first_difference(run: WatchedRun, device: Target, against: Target) -> Compar
                 closest = comparison
         checked |= _versions(seen, results)
     # Keeping every result changes what is fused and which buffers share memory, and that could hide a fault.
-    if (final := _compare_runs(run, results, checked, partial(run.replay, device))) is None:
+    if (final := _compare_runs(run, results, checked, partial(run.replay, device), device)) is None:
         return closest
 
     @cache
@@ -64,7 +64,7 @@ def first_difference(run: WatchedRun, device: Target, against: Target) -> Compar
         for seen in islice(run.watch(device), stop):
             kept |= _versions(seen, alive)
         repeat = partial(run.run_until, stop, alive, device)
-        return _compare_runs(run, repeat(run.start), kept, repeat)
+        return _compare_runs(run, repeat(run.start), kept, repeat, device)
 
     stop = bisect_left(range(len(run.commands)), True, lo=1, key=lambda stop: compare_until(stop) is not None)
     return compare_until(stop) or final
@@ -109,9 +109,9 @@ def _compare_alone(run: WatchedRun, seen: Seen, device: Target, against: Target)
     if not any(comparison.wrong for comparison in comparisons):
         return comparisons
     operands = {ref.id for ref in command.instruction.refs(Role.READ)}
-    other_noise = noise_of(expected, on_other, seen.reads, operands)
+    other_noise = noise_of(expected, on_other, seen.reads, operands, device.allow_tf32)
     # Where terms cancel whatever the operands are, each device shows only its own rounding.
-    own_noise = noise_of(on_device(seen.reads), on_device, seen.reads, operands)
+    own_noise = noise_of(on_device(seen.reads), on_device, seen.reads, operands, device.allow_tf32)
     # A kernel that gives new garbage on every run must not pass as a noisy one.
     most = max((tolerance_of(value, None).max() for value in seen.reads.values() if value.size), default=0)
     allowed = {name: allowed[name] + other_noise[name] + np.minimum(own_noise[name], most) for name in allowed}
@@ -123,6 +123,7 @@ def _compare_runs(
     found: Mapping[Version, Array],
     expected: Mapping[Version, Array],
     repeat: Callable[[Mapping[str, Array]], dict[Version, Array]],
+    device: Target,
 ) -> Comparison | None:
     """The first result that differs by more than the rounding of all earlier commands can explain."""
 
@@ -139,7 +140,7 @@ def _compare_runs(
     if first_wrong({}) is None:
         return None
     state = {name for name, tensor in run.data.tensors.items() if tensor.kind is not Kind.OPTIMIZER}
-    return first_wrong(noise_of(found, repeat, run.start, state | run.inputs.keys()))
+    return first_wrong(noise_of(found, repeat, run.start, state | run.inputs.keys(), device.allow_tf32))
 
 
 def _compare(

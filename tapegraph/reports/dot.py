@@ -5,24 +5,24 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tapegraph.opcodes.operands import Ref
-from tapegraph.opcodes.sizes import BATCH
+from tapegraph.opcodes.sizes import Sizes
 from tapegraph.opcodes.tape_data import Kind, Program, TapeData
-from tapegraph.reports.batches import at_smallest_batch
-from tapegraph.reports.text import percent, printable, quantity, ratio, shape_text
-from tapegraph.runtime.verifier import Scope, verify_program
+from tapegraph.reports.batches import at_sizes
+from tapegraph.reports.text import percent, printable, quantity, ratio, shape_text, sizes_label
+from tapegraph.runtime.verifier import decoded, verify_program
 
 _CHEAP, _COSTLY = (255, 250, 235), (244, 109, 67)
 # Graphviz refuses strings of many thousand characters.
 _LONGEST_LINE = 120
 
 
-def dot_text(data: TapeData, programs: Sequence[Program]) -> str:
+def dot_text(data: TapeData, programs: Sequence[Program], sizes: Sizes) -> str:
     lines = ["digraph tape {", '  graph [fontname="Helvetica", color="#bbbbbb"];']
     lines.append('  node [shape=box, style="filled,rounded", fontname="Helvetica", fontsize=11];')
     lines.append('  edge [fontname="Helvetica", fontsize=9, color="#777777"];')
     for number, program in enumerate(programs):
         lines.append(f"  subgraph cluster_{number} {{")
-        lines += ("    " + statement + ";" for statement in _statements(data, program, f"p{number}"))
+        lines += ("    " + statement + ";" for statement in _statements(data, program, sizes, f"p{number}"))
         lines.append("  }")
     return "\n".join([*lines, "}"])
 
@@ -39,12 +39,12 @@ def _colour(share: float) -> str:
     return "#" + bytes(channels).hex()
 
 
-def _statements(data: TapeData, program: Program, prefix: str) -> Iterator[str]:
-    batch, sized = at_smallest_batch(partial(verify_program, data, program))
-    counts = [command.instruction.flops() for command in sized]
+def _statements(data: TapeData, program: Program, given: Sizes, prefix: str) -> Iterator[str]:
+    sizes, sized = at_sizes(program, given, partial(verify_program, data, program))
+    counts = [instruction.flops() for instruction in sized.instructions]
     total, most = sum(counts), max(counts, default=0)
-    yield _label(program.name, f"{quantity(total)} FLOPs at batch {batch}")
-    scope = Scope(data, program, BATCH)
+    yield _label(program.name, f"{quantity(total)} FLOPs at {sizes_label(sizes)}")
+    scope = decoded(data, program).scope
     # The node that holds each id's latest value.
     holders: dict[str, str] = {}
 
@@ -56,7 +56,7 @@ def _statements(data: TapeData, program: Program, prefix: str) -> Iterator[str]:
         if ref.id in holders:  # Otherwise it is a gradient, which starts at zero.
             yield f"{holders[ref.id]} -> {head} [{_label(' ' + shape_text(ref.shape))}]"
 
-    for command, count in zip(verify_program(data, program), counts, strict=True):
+    for command, count in zip(decoded(data, program).commands, counts, strict=True):
         instruction, node = command.instruction, f"{prefix}_command{command.position}"
         work = f"{quantity(count)} FLOPs, {percent(ratio(count, total))}" if count else ""
         label = _label(f"{command.position} {instruction.name}", command.scope, work)

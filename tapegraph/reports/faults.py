@@ -87,7 +87,7 @@ def _own_infinities(run: WatchedRun, seen: Seen, tensor_id: str, target: Target)
     }
     if not (settings or reads):
         return result
-    command = seen.command._replace(instruction=instruction.replace(**settings))
+    command = seen.command.with_settings(**settings)
     without = run.run_alone(command, seen.reads | reads, target)[tensor_id]
     return np.where(without == result, result, 0)
 

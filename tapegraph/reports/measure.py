@@ -1,7 +1,6 @@
 """Times each kernel of a plan as it really runs, and traces it back to its commands."""
 
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,15 +9,14 @@ import numpy as np
 
 from tapegraph.opcodes.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, Array
 from tapegraph.opcodes.errors import InputError
-from tapegraph.opcodes.primitives.nodes import Compute, Product
-from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.opcodes.tape_data import Program, TapeData
-from tapegraph.reports.roofline import Roofline, measure_roofline
+from tapegraph.reports.roofline import Roofline, roofline_over
 from tapegraph.reports.text import ratio
+from tapegraph.reports.work import Work, step_work
 from tapegraph.runtime.arrays import convert_inputs
 from tapegraph.runtime.backend import Replay
 from tapegraph.runtime.executor import Executor
-from tapegraph.runtime.plan import Plan
+from tapegraph.runtime.plan import Plan, planner_of
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 200, 1.5
 
@@ -35,6 +33,9 @@ class KernelTime:
     flops_per_second: float
     bytes_per_second: float
     roofline_share: float
+    bound: str
+    # Why it is well above the roof, if it is.
+    above_roof: str | None
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,23 @@ class Measurement:
     kernels: list[KernelTime]
 
 
-def measure(data: TapeData, program: Program, plan: Plan, inputs: Mapping[str, object] | None = None) -> Measurement:
-    """Runs on a copy of the tensors, at the plan's batch size and on its device."""
+def measure_plan(
+    data: TapeData, program: Program, plan: Plan, inputs: Mapping[str, object] | None = None
+) -> Measurement:
+    """Runs on a copy of the tensors, at the plan's sizes and on its device."""
     with closing(Executor(data, plan.target)) as executor:
         inputs = _made_up_inputs(executor, program, plan) if inputs is None else inputs
         executor.run(program.name, inputs)  # This compiles, and refuses bad inputs.
         arrays = convert_inputs(program, program.inputs, inputs)
-        plan, replay = executor.prepare(program, [array.shape for array in arrays])
+        _, replay = executor.prepare(program, [array.shape for array in arrays])
         whole, parts = _alternate(replay, arrays)
     seconds = _undisturbed(parts)
-    written = [buffer for step in plan.steps for buffer in step.writes if buffer.dtype in FLOATS]
-    doubles = sum(buffer.count if buffer.dtype == FLOAT64 else -buffer.count for buffer in written) > 0
-    roofline = measure_roofline(plan.target, FLOAT64 if doubles else FLOAT32)
+    works = step_work(plan, seconds)
+    roofline = _roofline(plan, works, seconds)
+    bounds = _bounds(plan, roofline, works, seconds)
     total, kernels = sum(seconds), []
-    for index, (step, took, flops) in enumerate(zip(plan.steps, seconds, _step_flops(plan, seconds), strict=True)):
-        moved = sum(buffer.nbytes for buffer in (*set(step.reads), *set(step.writes)))
+    for index, (step, took, work) in enumerate(zip(plan.steps, seconds, works, strict=True)):
+        flops, moved = work.flops, work.bytes
         kernels.append(
             KernelTime(
                 index=index,
@@ -75,10 +78,28 @@ def measure(data: TapeData, program: Program, plan: Plan, inputs: Mapping[str, o
                 flops_per_second=ratio(flops, took),
                 bytes_per_second=ratio(moved, took),
                 roofline_share=ratio(roofline.least_seconds(flops, moved), took),
+                bound=bounds[index],
+                above_roof=roofline.excuse(work, took) if took else None,
             )
         )
     (replay_seconds,) = _undisturbed([[each] for each in whole])
     return Measurement(len(whole), replay_seconds, total, roofline, kernels)
+
+
+def _bounds(plan: Plan, roofline: Roofline, works: Sequence[Work], seconds: Sequence[float]) -> dict[int, str]:
+    """Steps that share a launch are judged together."""
+    bounds: dict[int, str] = {}
+    for group in planner_of(plan.target).launch_groups(plan):
+        flops, moved = sum(works[at].fewest_flops for at in group), sum(works[at].bytes for at in group)
+        bounds |= dict.fromkeys(group, roofline.bound(flops, moved, sum(seconds[at] for at in group)))
+    return bounds
+
+
+def _roofline(plan: Plan, works: Sequence[Work], seconds: Sequence[float]) -> Roofline:
+    """For the type that most results have."""
+    written = [buffer for step in plan.steps for buffer in step.writes if buffer.dtype in FLOATS]
+    doubles = sum(buffer.count if buffer.dtype == FLOAT64 else -buffer.count for buffer in written) > 0
+    return roofline_over(plan.target, FLOAT64 if doubles else FLOAT32, list(zip(works, seconds, strict=True)))
 
 
 def _alternate(replay: Replay, arrays: Sequence[Array]) -> tuple[list[float], list[list[float]]]:
@@ -121,27 +142,3 @@ def _made_up_inputs(executor: Executor, program: Program, plan: Plan) -> dict[st
         else:
             return candidate
     raise InputError(f"made-up inputs do not suit this program, so give real ones with -i: {refusal}")
-
-
-def _step_flops(plan: Plan, seconds: Sequence[float]) -> list[float]:
-    """A command's FLOPs go to the steps that multiply for it, or else to all of its steps, shared by time."""
-    products = [node for node in plan.graph.nodes if isinstance(node, Compute) and isinstance(node.core, Product)]
-    of_nodes = {buffer for node in plan.graph.nodes for buffer in (*node.reads, *node.writes)}
-    of_products: set[Buffer] = {buffer for node in products for buffer in node.writes}
-    multiplying = set()
-    serving = defaultdict(list)
-    # Backwards, since a step that fills a product's workspace is part of that product.
-    for index, step in reversed(list(enumerate(plan.steps))):
-        if not of_products.isdisjoint(step.writes):
-            if len(step.reads) > 1:  # Otherwise it only pads or packs an operand.
-                multiplying.add(index)
-            of_products.update(buffer for buffer in step.reads if buffer not in of_nodes)
-        for position in step.commands:
-            serving[position].append(index)
-    flops = [0.0] * len(plan.steps)
-    for position, indices in serving.items():
-        chosen = multiplying.intersection(indices) or indices
-        count, took = plan.graph.commands[position].instruction.flops(), sum(seconds[index] for index in chosen)
-        for index in chosen:
-            flops[index] += count * (seconds[index] / took if took else 1 / len(chosen))
-    return flops

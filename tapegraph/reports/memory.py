@@ -1,14 +1,16 @@
 """Where a plan's memory goes: what stays, what is temporary, and what is alive at the peak."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby, pairwise
+from operator import itemgetter
+from typing import NamedTuple
 
-from tapegraph.opcodes.operands import Ref
+from tapegraph.opcodes.primitives.nodes import Compute
 from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.opcodes.tape_data import Kind, TapeData
-from tapegraph.runtime.plan import Plan, tenants
+from tapegraph.runtime.plan import Plan, buffer_uses
 
 PARAMETER_KINDS = (Kind.PARAMETER, Kind.FROZEN)
 
@@ -20,7 +22,19 @@ class LiveTensor:
     kind: str
     id: str | None
     command: int | None
+    shape: list[int]
     bytes: int
+
+
+class Life(NamedTuple):
+    """A temporary, from one time up to another. Time 0 is before the first step."""
+
+    buffer: Buffer
+    start: int
+    end: int
+    kind: str
+    id: str | None
+    command: int | None
 
 
 @dataclass(frozen=True)
@@ -46,92 +60,90 @@ class Memory:
     timeline: list[Moment]
 
 
-def _tape_bytes(data: TapeData) -> int:
-    return sum(tensor.ref.count * tensor.dtype.itemsize for tensor in data.tensors.values())
-
-
-def _launch_bytes(plan: Plan) -> int:
-    """A GPU reads the arguments of steps that share one launch from a table in its own memory."""
-    if plan.target.backend != "cuda":
-        return 0
-    batching = plan.target.module("batching")
-    joined = [[plan.steps[index] for index in group] for group in batching.launch_groups(plan) if len(group) > 1]
-    return sum(batching.joined_table(launches, lambda _: 0)[0].nbytes for launches in joined)
-
-
 def session_bytes(data: TapeData, plan: Plan) -> int:
     """All that a fresh session allocates to run the plan."""
-    return _tape_bytes(data) + plan.packed_bytes + _launch_bytes(plan) + plan.arena_bytes
+    return data.tensor_bytes + plan.own_bytes
 
 
-def describe_memory(data: TapeData, plan: Plan, flops: Sequence[int]) -> Memory:
-    """``flops`` has each command's count. Fused commands go by the costliest among them."""
+def temporary_lives(plan: Plan, flops: Sequence[int]) -> list[Life]:
+    """``flops`` has each command's count. A result that overwrites another tensor takes its memory over."""
+    labels, lives = _labels(plan, flops), []
+    for owner, history in buffer_uses(plan.graph, plan.steps).items():
+        if owner in plan.offsets:
+            starts = [next(uses) for _, uses in groupby(history, key=itemgetter(1))]
+            for (start, buffer), (end, _) in pairwise([*starts, (history[-1][0] + 1, owner)]):
+                lives.append(Life(buffer, start, end, *labels[buffer]))
+    return lives
 
-    def costliest(commands: Sequence[int]) -> int | None:
-        return max(commands, key=flops.__getitem__, default=None)
 
+def most_held(lives: Sequence[Life], groups_of: Callable[[int], Iterable[str]]) -> dict[str, int]:
+    """For each group of commands, the most bytes that the temporaries which they make take at one time."""
+    changes: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for life in lives:
+        for group in () if life.command is None else groups_of(life.command):
+            changes[group][life.start] += life.buffer.nbytes
+            changes[group][life.end] -= life.buffer.nbytes
+    return {group: max(accumulate(each[time] for time in sorted(each))) for group, each in changes.items()}
+
+
+def describe_memory(data: TapeData, plan: Plan, flops: Sequence[int], lives: Sequence[Life]) -> Memory:
     def held(*kinds: Kind) -> int:
-        return sum(home.nbytes for name, home in plan.graph.homes.items() if data.tensors[name].kind in kinds)
+        return sum(buffer.nbytes for name, buffer in plan.graph.persistent.items() if data.tensors[name].kind in kinds)
 
-    everywhere = tenants(plan.graph, plan.steps, plan.owners)
-    in_arena = {owner: history for owner, history in everywhere.items() if owner in plan.offsets}
     changes = [0] * (len(plan.steps) + 3)
-    for owner, history in in_arena.items():
-        changes[history[0][0]] += owner.nbytes
-        changes[history[-1][0] + 1] -= owner.nbytes
-    commands = [None, *(costliest(step.commands) for step in plan.steps), None]
+    for life in lives:
+        changes[life.start] += life.buffer.nbytes
+        changes[life.end] -= life.buffer.nbytes
+    commands = [None, *(_costliest(step.commands, flops) for step in plan.steps), None]
     moments = list(map(Moment, commands, accumulate(changes)))
     peak = max(range(len(moments)), key=lambda time: moments[time].bytes)
-    alive = [
-        next(buffer for time, buffer in reversed(history) if time <= peak)
-        for history in in_arena.values()
-        if history[0][0] <= peak <= history[-1][0]
-    ]
-    labels = _labels(plan, costliest)
+    alive = [life for life in lives if life.start <= peak < life.end and life.buffer.nbytes]
     return Memory(
         parameter_bytes=held(*PARAMETER_KINDS),
         optimizer_bytes=held(Kind.OPTIMIZER),
         state_bytes=held(Kind.STATE, Kind.COUNTER),
         packed_bytes=plan.packed_bytes,
-        launch_bytes=_launch_bytes(plan),
-        unused_bytes=_tape_bytes(data) - held(*Kind),
+        launch_bytes=plan.argument_bytes,
+        unused_bytes=data.tensor_bytes - held(*Kind),
         session_bytes=session_bytes(data, plan),
         peak=moments[peak],
-        alive_at_peak=sorted((labels[buffer] for buffer in alive if buffer.nbytes), key=lambda each: -each.bytes),
+        alive_at_peak=sorted(_described(plan, alive), key=lambda each: -each.bytes),
         timeline=moments[1:-1],
     )
 
 
-def _labels(plan: Plan, costliest: Callable[[Sequence[int]], int | None]) -> dict[Buffer, LiveTensor]:
-    """Buffers have no names, so each takes the id of a result of its size among the commands that fill it."""
+def _costliest(commands: Sequence[int], flops: Sequence[int]) -> int | None:
+    """The command that fused ones go by."""
+    return max(commands, key=flops.__getitem__, default=None)
+
+
+def _labels(plan: Plan, flops: Sequence[int]) -> dict[Buffer, tuple[str, str | None, int | None]]:
+    """Each buffer's kind and id, and the command that makes it."""
     graph = plan.graph
-    labels = {
-        buffer: LiveTensor("workspace", None, costliest(step.commands), buffer.nbytes)
+    labels: dict[Buffer, tuple[str, str | None, int | None]] = {
+        buffer: ("workspace", None, _costliest(step.commands, flops))
         for step in reversed(plan.steps)
         for buffer in (*step.reads, *step.writes)
     }
-    operand_ids = [{ref.id for ref in command.instruction.reads} for command in graph.commands]
-    unnamed = [command.instruction.writes for command in graph.commands]
-    read_as: defaultdict[Buffer, set[str]] = defaultdict(set)
-    named: set[Buffer] = set()
-    # Backwards: a command's last node holds its result, and a buffer's readers are known before its writer.
-    for node in reversed(graph.nodes):
-        for buffer in reversed(node.writes):
-            if buffer in named:
-                continue
-            results: list[tuple[int, Ref]] = [
-                (position, ref)
-                for position in reversed(node.commands)
-                for ref in unnamed[position]
-                if (ref.dtype, ref.count) == (buffer.dtype, buffer.count)
-            ]
-            labels[buffer] = LiveTensor("partial", None, costliest(node.commands), buffer.nbytes)
-            if results:
-                position, ref = max(results, key=lambda result: result[1].id in read_as[buffer])
-                unnamed[position].remove(ref)
-                named.add(buffer)
-                labels[buffer] = LiveTensor("result", ref.id, position, buffer.nbytes)
-        for buffer in node.reads:
-            read_as[buffer].update(*(operand_ids[position] for position in node.commands))
-    inputs = {view.buffer: LiveTensor("input", name, None, view.buffer.nbytes) for name, view in graph.inputs.items()}
-    return labels | inputs
+    # No step or node writes a result that has no elements.
+    labels |= {buffer: ("result", buffer.label, None) for buffer in graph.returned if not buffer.count}
+    for node in graph.nodes:
+        writers = {ref.id: at for at in node.commands for ref in graph.commands[at].instruction.writes}
+        for buffer in node.writes:
+            if buffer.label in writers:
+                labels[buffer] = "result", buffer.label, writers[buffer.label]
+            else:
+                labels[buffer] = "partial", None, _costliest(node.commands, flops)
+    return labels | {view.buffer: ("input", name, None) for name, view in graph.inputs.items()}
+
+
+def _described(plan: Plan, lives: Sequence[Life]) -> Iterator[LiveTensor]:
+    """A buffer is flat. Its shape is that of its tensor, or else of the view through which a node fills it."""
+    graph, wanted = plan.graph, {life.buffer for life in lives}
+    makers = [node for node in graph.nodes if isinstance(node, Compute) and not wanted.isdisjoint(node.writes)]
+    views = [*(view for node in makers for view in node.map.outputs), *plan.inputs]
+    shapes = {view.buffer: view.shape for view in views if view.count == view.buffer.count}
+    for buffer, _, _, kind, name, command in lives:
+        written = () if command is None else graph.commands[command].instruction.writes
+        named = (ref.sizes for ref in written if ref.id == name and ref.count == buffer.count)
+        yield LiveTensor(kind, name, command, list(next(named, shapes.get(buffer, [buffer.count]))), buffer.nbytes)

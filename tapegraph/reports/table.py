@@ -15,6 +15,8 @@ from rich.text import Text
 from tapegraph.reports.text import printable
 
 PLAIN_WIDTH = 80
+# A table of more commands or kernels is summarised by the costliest.
+SHORT_TABLE, TOP_ROWS = 40, 15
 _GAP = 2
 
 

@@ -1,6 +1,7 @@
 """Names and numbers as people read them."""
 
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Mapping
 
 from tapegraph.opcodes.sizes import Dim
 
@@ -11,7 +12,12 @@ def printable(name: str) -> str:
     """With control codes spelled out, so that a name from a file cannot steer a terminal."""
     if name.isprintable():
         return name
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in name)
+    return "".join(character if _is_text(character) else ascii(character)[1:-1] for character in name)
+
+
+def _is_text(character: str) -> bool:
+    """Python calls no space but ASCII's printable, nor the two joiners that Persian, Indic scripts and emoji need."""
+    return character.isprintable() or unicodedata.category(character) == "Zs" or character in "\u200c\u200d"
 
 
 def _scaled(value: float, base: int, units: Iterable[str]) -> str:
@@ -50,3 +56,7 @@ def shape_text(shape: Iterable[Dim | str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def sizes_label(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {value:,}" for name, value in sizes.items())

@@ -6,7 +6,7 @@ from tapegraph.distributed.stages import split_program, trains
 from tapegraph.opcodes.tape_data import Program, TapeData
 from tapegraph.reports.table import Table
 from tapegraph.reports.text import byte_size, counted
-from tapegraph.runtime.verifier import verify_program
+from tapegraph.runtime.verifier import decoded
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,6 @@ class Traffic:
 
 def describe_traffic(data: TapeData, program: Program, ranks: int) -> Traffic:
     """At best, each rank sends the others their shares of the buffer, and then its own share's sum to each."""
-    buffers = split_program(data, program).buffers if trains(program, verify_program(data, program)) else []
+    buffers = split_program(data, program).buffers if trains(decoded(data, program)) else []
     size = sum(buffer.count * buffer.dtype.itemsize for buffer in buffers)
     return Traffic(ranks, size, 2 * (ranks - 1) * size // ranks)

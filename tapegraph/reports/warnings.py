@@ -1,7 +1,7 @@
 """Finds the commands that repeat a known mistake of the Dart package flutter_ml."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from tapegraph.opcodes.dart.attention import CausalMaskBackward, RopeBackward
@@ -19,7 +19,7 @@ from tapegraph.opcodes.dart.windows import ImageToColumns
 from tapegraph.opcodes.instruction import Instruction
 from tapegraph.opcodes.operands import Ref, Role
 from tapegraph.opcodes.tape_data import GRADIENT_SUFFIX
-from tapegraph.runtime.verifier import Command, verify_program
+from tapegraph.runtime.verifier import Command, decoded
 from tapegraph.tape import Tape, data_of
 
 Wanted = TypeVar("Wanted", bound=Instruction)
@@ -28,7 +28,7 @@ Wanted = TypeVar("Wanted", bound=Instruction)
 def known_mistakes(tape: Tape) -> list[str]:
     """One line for each kind of mistake in each program. It names the first command, and counts the others."""
     data = data_of(tape)
-    programs = {name: verify_program(data, program) for name, program in data.programs.items()}
+    programs = {name: decoded(data, program).commands for name, program in data.programs.items()}
     whole = _WholeTape([command.instruction for commands in programs.values() for command in commands])
     lines = []
     for name, commands in programs.items():
@@ -105,7 +105,7 @@ class _WholeTape:
         return None
 
 
-def _out_of_order(commands: list[Command]) -> Iterator[tuple[Command, str]]:
+def _out_of_order(commands: Sequence[Command]) -> Iterator[tuple[Command, str]]:
     """Gradients that are overwritten or clipped at the wrong point of one program."""
     filled: set[str] = set()
     clipped_early: dict[str, Command] = {}

@@ -18,7 +18,7 @@ from tapegraph.opcodes.operands import Ref, Role
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.view import View, allocate
 from tapegraph.opcodes.tape_data import Declaration, Kind, Phase, Program, Section, TapeData
-from tapegraph.runtime.arrays import batch_size, convert_inputs
+from tapegraph.runtime.arrays import convert_inputs, input_sizes
 from tapegraph.runtime.devices import Target, choose_target
 from tapegraph.runtime.executor import Executor
 from tapegraph.runtime.verifier import Command, verify_program
@@ -61,8 +61,8 @@ class WatchedRun:
         self.data, self.program = data, data.program(name)
         declared = self.program.inputs
         self.inputs = dict(zip(declared, convert_inputs(self.program, declared, inputs), strict=True))
-        batch = batch_size(list(declared.values()), [array.shape for array in self.inputs.values()])
-        self.commands = verify_program(data, self.program, batch)
+        sizes = input_sizes(self.program, [array.shape for array in self.inputs.values()])
+        self.commands = verify_program(data, self.program, sizes).commands
         visible = {name: value for name, value in data.values.items() if name not in self.program.tensors}
         self.start = visible | self.inputs
         latest: dict[str, Version] = {}

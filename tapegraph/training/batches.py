@@ -8,13 +8,15 @@ import numpy as np
 from tapegraph.distributed.ranks import Ranks
 from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.errors import InputError
+from tapegraph.opcodes.sizes import BATCH_NAME
 from tapegraph.opcodes.tape_data import Program, TapeData
 from tapegraph.runtime.verifier import verify_program
 from tapegraph.training.examples import Examples, fixed_batch
 from tapegraph.training.state import Settings
 
 DEFAULT_BATCH_SIZE = 64
-_SPLIT, _SHUFFLE = range(2)
+# The random streams of a run's seed.
+_SPLIT, _SHUFFLE, AUGMENT_STREAM = range(3)
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,9 @@ class Batches:
             if count < fixed:
                 raise InputError(f"program {program.name!r} takes {fixed} examples at a time, and has only {count}")
             return cls(indices, fixed, count - count % fixed)
-        verify_program(data, program, min(size, count))
+        verify_program(data, program, {BATCH_NAME: min(size, count), **examples.sizes})
         try:
-            verify_program(data, program, count % size or size)
+            verify_program(data, program, {BATCH_NAME: count % size or size, **examples.sizes})
         except InputError:
             count -= count % size
         return cls(indices, size, count)
@@ -65,10 +67,10 @@ def batch_size(program: Program, settings: Settings) -> int:
     return fixed or settings.batch_size or DEFAULT_BATCH_SIZE
 
 
-def fewest_examples(data: TapeData, program: Program) -> int:
+def fewest_examples(data: TapeData, program: Program, examples: Examples) -> int:
     """Two where batch norm would otherwise see one value a channel."""
     try:
-        verify_program(data, program, 1)
+        verify_program(data, program, {BATCH_NAME: 1, **examples.sizes})
     except InputError:
         return 2
     return 1

@@ -1,19 +1,23 @@
 """Training data: what is sliced into batches, and on which axes."""
 
 import zlib
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, Self
 
 import numpy as np
 
+from tapegraph.files.distortion import Distortion
 from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.errors import InputError
-from tapegraph.opcodes.sizes import Size, concrete, linear_terms
+from tapegraph.opcodes.sizes import BATCH_NAME, Sizes, batch_terms, concrete, known_below, solve
 from tapegraph.opcodes.tape_data import Declaration, Program
 from tapegraph.runtime.devices import usable_cores
+
+BATCHES_AHEAD = 2
 
 
 class Column(Protocol):
@@ -44,17 +48,22 @@ class ArrayColumn:
 
 @dataclass(frozen=True)
 class FileColumn:
-    """One file an example, read when its batch is due."""
+    """One file an example, read when its batch is due. With ``distortions``, ``read`` also takes the example's."""
 
     paths: list[Path]
-    read: Callable[[Path], Array]
+    read: Callable[..., Array]
+    distortions: Callable[[int], Distortion] | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def take(self, indices: Array) -> Array:
         with ThreadPoolExecutor(usable_cores()) as readers:
-            return np.stack(list(readers.map(self.read, (self.paths[index] for index in indices))))
+            return np.stack(list(readers.map(self._example, indices)))
+
+    def _example(self, index: int) -> Array:
+        path = self.paths[index]
+        return self.read(path) if self.distortions is None else self.read(path, self.distortions(index))
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,8 @@ class Examples:
 
     columns: dict[str, Column]
     whole: dict[str, Array]
+    # The free sizes other than the batch.
+    sizes: Sizes = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         counts = {name: len(column) for name, column in self.columns.items()}
@@ -75,6 +86,8 @@ class Examples:
     @classmethod
     def from_arrays(cls, program: Program, arrays: Mapping[str, Array]) -> Self:
         columns: dict[str, Column] = {}
+        sizes = _other_sizes(program, arrays)
+        program = program.with_sizes(sizes)
         fixed = fixed_batch(program)
         arrays = {name: _with_declared_ones(declared, arrays[name]) for name, declared in program.inputs.items()}
         for name, declared in program.inputs.items():
@@ -90,13 +103,30 @@ class Examples:
         for name in whole:
             if columns and fixed is not None and program.inputs[name].shape[:1] == (fixed,):
                 raise InputError(f"{name!r} has the shape {arrays[name].shape}, but other arrays hold more examples")
-        return cls(columns, whole)
+        return cls(columns, whole, sizes)
 
     def __len__(self) -> int:
         return min(map(len, self.columns.values()), default=1)
 
     def take(self, indices: Array) -> dict[str, Array]:
         return {name: column.take(indices) for name, column in self.columns.items()} | self.whole
+
+    def each(self, batches: Iterable[Array]) -> Generator[dict[str, Array], None, None]:
+        """The batches in turn. Files are read while the caller is busy, and an error waits for its batch's turn."""
+        if all(isinstance(column, ArrayColumn) for column in self.columns.values()):
+            yield from map(self.take, batches)
+            return
+        reader = ThreadPoolExecutor(1)
+        try:
+            ahead: deque[Future[dict[str, Array]]] = deque()
+            for indices in batches:
+                ahead.append(reader.submit(self.take, indices))
+                if len(ahead) > BATCHES_AHEAD:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+        finally:
+            reader.shutdown(cancel_futures=True)
 
     def fingerprint(self) -> int:
         """Tells other data apart, from the count and a few examples: all of it may take too long to read."""
@@ -108,10 +138,26 @@ class Examples:
 
 def fixed_batch(program: Program) -> int | None:
     """The length of the first input, for a program that was recorded without ``"batch"``."""
-    shapes = [declared.shape for declared in program.inputs.values()]
-    if any(isinstance(size, Size) for shape in shapes for size in shape):
+    if BATCH_NAME in program.size_sources:
         return None
+    shapes = [declared.shape for declared in program.inputs.values()]
     return next((shape[0] for shape in shapes if shape and isinstance(shape[0], int) and shape[0]), 1)
+
+
+def _other_sizes(program: Program, arrays: Mapping[str, Array]) -> dict[str, int]:
+    """All examples have the same, as they lie in one array."""
+    if not program.other_sizes:
+        return {}
+    shapes = {name: arrays[name].shape for name in program.inputs}
+    for source in program.size_sources.values():
+        if len(needed := program.inputs[source.input].shape) != len(shapes[source.input]):
+            raise InputError(f"the input {source.input!r} needs the shape {needed}, not {shapes[source.input]}")
+    sizes = solve(program.size_sources, shapes)
+    for name in program.other_sizes:
+        if known_below(sizes[name], 1):
+            empty = program.size_sources[name].input
+            raise InputError(f"the input {empty!r} needs a {name} of at least 1, but has the shape {shapes[empty]}")
+    return {name: int(sizes[name]) for name in program.other_sizes}
 
 
 def _with_declared_ones(declared: Declaration, array: Array) -> Array:
@@ -129,10 +175,10 @@ def _with_declared_ones(declared: Declaration, array: Array) -> Array:
 def _rows_by_axis(declared: Declaration, array: Array) -> dict[int, int]:
     rows = {}
     for axis, size in enumerate(declared.shape):
-        scale, offset = linear_terms(size)
-        if scale and (offset or scale < 0):
+        terms = batch_terms(size)
+        if terms is None or (terms[0] and (terms[1] or terms[0] < 0)):
             raise InputError(f"the input {declared.id!r} {declared.shape} cannot be split into examples")
-        if scale:
+        if scale := terms[0]:
             rows[axis] = scale
             if array.ndim <= axis or array.shape[axis] % scale:
                 raise InputError(f"the input {declared.id!r} needs the shape {declared.shape}, not {array.shape}")

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 
 from tapegraph import optim
-from tapegraph.files.photographs import METADATA_KEY, Photography
 from tapegraph.opcodes.errors import InputError
 from tapegraph.opcodes.native.convolution import Conv2d
 from tapegraph.opcodes.native.memory import Permute
@@ -22,6 +22,8 @@ from tapegraph.ops.losses import cross_entropy, mse_loss
 from tapegraph.ops.products import linear
 from tapegraph.tape import Tape, data_of, tape_of
 from tapegraph.tensor import Tensor, emitted
+from tapegraph.training.classes import without_class_names
+from tapegraph.training.modes import Modes, modes_of, pair_modes
 from tapegraph.training.prediction import Link, Prediction
 from tapegraph.training.pruning import tensors_used, without_tensors
 from tapegraph.training.state import Settings
@@ -29,7 +31,7 @@ from tapegraph.training.state import Settings
 TRAIN = "train"
 TARGET = "y"
 LOSSES = ("cross-entropy", "mse")
-OPTIMIZERS = {"adam": optim.Adam, "sgd": optim.SGD}
+OPTIMIZERS = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD}
 
 
 def derive_training(data: TapeData, predictor: Program, settings: Settings) -> TapeData:
@@ -43,18 +45,37 @@ def derive_training(data: TapeData, predictor: Program, settings: Settings) -> T
     frozen = _matching(data, settings.freeze)
     data = _without_training(data)
     if settings.new_head is not None:
-        data, head = _with_new_head(data, predictor, settings.new_head, settings.seed)
-        predictor, frozen = data.program(predictor.name), frozen - head
+        data, head = _with_new_head(data, modes_of(data, predictor), settings.new_head, settings.seed)
+        frozen -= head
+    model = modes_of(data, data.program(predictor.name)).training
     # Freezing holds for this program only, so that a later run can train the rest.
     tape = tape_of(_with_kind(data, frozen, Kind.FROZEN))
     with tape.record(TRAIN):
-        loss = _record_loss(tape, predictor, Prediction(data, predictor), settings.loss)
+        loss = _record_loss(tape, model, Prediction(data, model), settings.loss)
         if not loss.requires_grad:
-            raise InputError(f"nothing to train: program {predictor.name!r} uses no parameter that is not frozen")
+            raise InputError(f"nothing to train: program {model.name!r} uses no parameter that is not frozen")
         loss.backward()
-        OPTIMIZERS[settings.optimizer](tape.parameters()).step()
+        OPTIMIZERS[settings.optimizer](tape.parameters(), **_optimizer_arguments(settings)).step()
         tape.output("loss", loss)
     return _with_kind(data_of(tape), frozen, Kind.PARAMETER)
+
+
+def loss_program(data: TapeData, predictor: Program, loss: str) -> Program:
+    """The predicting program, with the target as a further input and the loss as its output."""
+    tape = tape_of(data.copy())
+    with tape.record(predictor.name):
+        tape.output("loss", _record_loss(tape, predictor, Prediction(data, predictor), loss))
+    return data_of(tape).program(predictor.name)
+
+
+def _optimizer_arguments(settings: Settings) -> dict[str, Any]:
+    """Those that are left out have PyTorch's defaults."""
+    given: dict[str, Any] = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
+    if settings.momentum is not None:
+        given |= (
+            {"momentum": settings.momentum} if settings.optimizer == "sgd" else {"betas": (settings.momentum, 0.999)}
+        )
+    return given
 
 
 def _matching(data: TapeData, globs: Sequence[str]) -> set[str]:
@@ -100,25 +121,38 @@ def _record_loss(tape: Tape, predictor: Program, prediction: Prediction, loss: s
     return cross_entropy(logits, tape.input(TARGET, shape[:axis] + shape[axis + 1 :], "int64"))
 
 
-def _with_new_head(data: TapeData, predictor: Program, classes: int, seed: int) -> tuple[TapeData, set[str]]:
-    """The predicting program with a fresh layer in place of its last. Also returns that layer's ids."""
-    prediction = Prediction(data, predictor)
-    head = _replaceable_head(predictor, prediction)
-    lost = prediction.downstream_of({head.instruction.writes[0].id})
-    others = [name for name, tensor_id in predictor.outputs.items() if tensor_id not in lost]
+def _with_new_head(data: TapeData, modes: Modes, classes: int, seed: int) -> tuple[TapeData, set[str]]:
+    """Both modes with one fresh layer in place of their last. Also returns that layer's ids."""
+    predictions = {program.name: Prediction(data, program) for program in modes}
+    heads = {name: _replaceable_head(data.program(name), each) for name, each in predictions.items()}
     # The old head is cut off first, so that the new one can take its ids.
     tape = tape_of(data.copy())
-    with tape.record(predictor.name):
-        results = _call(tape, predictor, [head.source.id, *others])
+    for name, prediction in predictions.items():
+        _record_trunk(tape, data.program(name), prediction, heads[name])
+    trunk, first = data_of(tape), modes.predicting.name
+    tape = tape_of(without_tensors(trunk, tensors_used(data, modes) - tensors_used(trunk, trunk.programs.values())))
+    weight, bias = _new_parameters(tape, heads[first], predictions[first].per_pixel, classes, seed)
+    for name, prediction in predictions.items():
+        _record_head(tape, trunk.program(name), prediction, heads[name], weight, bias)
+    data = data_of(tape)
+    if len(predictions) == 2:
+        pair_modes(data, *predictions)
+    return without_class_names(data), {weight.id, bias.id}
+
+
+def _record_trunk(tape: Tape, program: Program, prediction: Prediction, head: Link) -> None:
+    """The program anew, with what its head reads in place of the scores."""
+    lost = prediction.downstream_of({head.instruction.writes[0].id})
+    others = [name for name, tensor_id in program.outputs.items() if tensor_id not in lost]
+    with tape.record(program.name):
+        results = _call(tape, program, [head.source.id, *others])
         for name, source in {prediction.name: head.source.id, **{name: name for name in others}}.items():
             tape.output(name, results[source])
-    trunk = data_of(tape)
-    tape = tape_of(
-        without_tensors(trunk, tensors_used(data, [predictor]) - tensors_used(trunk, trunk.programs.values()))
-    )
-    weight, bias = _new_parameters(tape, head, prediction.per_pixel, classes, seed)
-    with tape.record(predictor.name):
-        results = _call(tape, trunk.program(predictor.name), [prediction.name, *others])
+
+
+def _record_head(tape: Tape, trunk: Program, prediction: Prediction, head: Link, weight: Tensor, bias: Tensor) -> None:
+    with tape.record(trunk.name):
+        results = _call(tape, trunk, list(trunk.outputs))
         features = results[prediction.name]
         if prediction.per_pixel:
             scores, axis = _pixel_scores(features, weight, bias, head, prediction.tail), prediction.class_axis
@@ -129,10 +163,6 @@ def _with_new_head(data: TapeData, predictor: Program, classes: int, seed: int) 
         results[prediction.name] = scores
         for name, result in results.items():
             tape.output(name, result)
-    data = data_of(tape)
-    if METADATA_KEY in data.metadata:
-        data.metadata[METADATA_KEY] = replace(Photography.of(data), classes=()).packed()
-    return data, {weight.id, bias.id}
 
 
 def _replaceable_head(predictor: Program, prediction: Prediction) -> Link:
@@ -171,7 +201,8 @@ def _new_parameters(tape: Tape, head: Link, per_pixel: bool, classes: int, seed:
 
 def _scores(features: Tensor, weight: Tensor, bias: Tensor, head: Link) -> Tensor:
     if isinstance(head.instruction, Conv2d):
-        features = features.mean((1, 2) if head.instruction.channels_last else (2, 3))
+        first = 1 if head.instruction.channels_last else 2
+        features = features.mean(tuple(range(first, first + head.instruction.dims)))
     return linear(features, weight, bias)
 
 
@@ -179,8 +210,8 @@ def _pixel_scores(features: Tensor, weight: Tensor, bias: Tensor, head: Link, ta
     """A convolution with the old one's window, and the resizing that followed that."""
     old = head.instruction
     assert isinstance(old, Conv2d)
-    scores = emitted(Conv2d, x=features, weight=weight, bias=bias, **old.settings() | {"groups": 1})
-    channels = 3 if old.channels_last else 1
+    scores = emitted(type(old), x=features, weight=weight, bias=bias, **old.settings() | {"groups": 1})
+    channels = old.y.rank - 1 if old.channels_last else 1
     for resize in (link.instruction for link in tail if isinstance(link.instruction, Resize)):
         shape = (*resize.y.shape[:channels], scores.shape[channels], *resize.y.shape[channels + 1 :])
         scores = emitted(Resize, x=scores, y=TensorType(shape, scores.dtype), **resize.settings())

@@ -1,35 +1,50 @@
 """A CSV file with a row for each epoch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TypeAlias
 
-from tapegraph.files.atomic import reading, replacing
-from tapegraph.opcodes.errors import FileError
+from tapegraph.files.atomic import naming_write_errors, reading, replacing
+from tapegraph.files.streams import open_stream, stream_name
+
+AddRow: TypeAlias = Callable[[int, Mapping[str, float | None]], None]
 
 
-class EpochLog:
-    """An earlier log stays until the first epoch ends. Then only its rows for ``epochs_done`` are kept."""
+@contextmanager
+def epoch_log(path: Path, epochs_done: int) -> Iterator[AddRow]:
+    """An earlier log stays until the first epoch ends. Then only its rows for ``epochs_done`` are kept.
 
-    def __init__(self, path: Path, epochs_done: int) -> None:
-        self._path, self._epochs_done = path, epochs_done
-        self._started = False
+    A stream, such as standard output, keeps all that it has. It stays open, or a pipe's reader would see its end.
+    """
+    with naming_write_errors(path):
+        stream = None if stream_name(path) is None else open_stream(path)
+    started = False
 
-    def add(self, epoch: int, values: Mapping[str, float | None]) -> None:
-        if not self._started:
-            lines = [",".join(["epoch", *values]).encode(), *self._kept_rows()]
-            with replacing(self._path) as file:
-                file.writelines(line + b"\n" for line in lines)
-            self._started = True
+    def add(epoch: int, values: Mapping[str, float | None]) -> None:
+        nonlocal started
+        lines = [] if started else [",".join(["epoch", *values]).encode()]
+        if stream is None and not started:
+            with replacing(path) as fresh:
+                fresh.writelines(line + b"\n" for line in [lines.pop(), *_rows_up_to(path, epochs_done)])
+        started = True
         cells = ["" if value is None else f"{value:.9g}" for value in values.values()]
-        try:
-            with self._path.open("a", newline="") as log:
-                log.write(",".join([str(epoch), *cells]) + "\n")
-        except OSError as error:
-            raise FileError(f"cannot write {str(self._path)!r}: {error.strerror}") from None
+        lines.append(",".join([str(epoch), *cells]).encode())
+        with naming_write_errors(path), nullcontext(stream) if stream else path.open("ab") as file:
+            file.writelines(line + b"\n" for line in lines)
+            file.flush()
 
-    def _kept_rows(self) -> list[bytes]:
-        if not (self._epochs_done and self._path.exists()):
-            return []
-        with reading(self._path) as file:
-            rows = [(row.partition(b",")[0], row) for row in file.read().splitlines()]
-        return [row for epoch, row in rows if epoch.isdigit() and int(epoch) <= self._epochs_done]
+    try:
+        yield add
+    finally:
+        if stream is not None:
+            with suppress(OSError):  # Every row was flushed, so its failure has been reported.
+                stream.close()
+
+
+def _rows_up_to(path: Path, last_epoch: int) -> list[bytes]:
+    if not (last_epoch and path.exists()):
+        return []
+    with reading(path) as file:
+        rows = [(row.partition(b",")[0], row) for row in file.read().splitlines()]
+    return [row for epoch, row in rows if epoch.isdigit() and int(epoch) <= last_epoch]

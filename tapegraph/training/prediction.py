@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tapegraph.opcodes.dart.memory import Copy
+from tapegraph.opcodes.dtypes import FLOATS
 from tapegraph.opcodes.errors import InputError
 from tapegraph.opcodes.instruction import Instruction
 from tapegraph.opcodes.native.convolution import Conv2d
@@ -10,9 +11,9 @@ from tapegraph.opcodes.native.memory import Permute
 from tapegraph.opcodes.native.products import Linear, Matmul
 from tapegraph.opcodes.native.softmax import LogSoftmax, Softmax
 from tapegraph.opcodes.operands import Ref
-from tapegraph.opcodes.sizes import BATCH, element_count
+from tapegraph.opcodes.sizes import element_count
 from tapegraph.opcodes.tape_data import Program, TapeData
-from tapegraph.runtime.verifier import Scope, verify_program
+from tapegraph.runtime.verifier import decoded
 
 
 class Link(NamedTuple):
@@ -23,14 +24,15 @@ class Link(NamedTuple):
 
 
 class Prediction:
-    """The output ``logits``, or else the first. Only a chain without branches is followed back from it."""
+    """The output ``logits``, or else the first float. Only a chain without branches is followed back from it."""
 
     def __init__(self, data: TapeData, program: Program) -> None:
         if not program.outputs:
             raise InputError(f"program {program.name!r} has no output to train")
-        self.name = "logits" if "logits" in program.outputs else next(iter(program.outputs))
-        self.output = Scope(data, program, BATCH).resolve(program.outputs[self.name])
-        self.instructions = [command.instruction for command in verify_program(data, program)]
+        outputs = decoded(data, program).outputs
+        self.name = min(outputs, key=lambda name: (name != "logits", outputs[name].dtype not in FLOATS))
+        self.output = outputs[self.name]
+        self.instructions = decoded(data, program).instructions
         self.head: Link | None = None
         self.softmax: Link | None = None
         # The commands between the head and the output, in their order.
@@ -59,8 +61,8 @@ class Prediction:
         if isinstance(layer, Linear | Matmul) and layer.y.shape == self.output.shape:
             return self.output.rank - 1
         permuted = any(isinstance(link.instruction, Permute) for link in self.tail)
-        if isinstance(layer, Conv2d) and layer.channels_last and self.output.rank == 4 and not permuted:
-            return 3 if self.output.shape[3] == layer.y.shape[3] else 1
+        if isinstance(layer, Conv2d) and layer.channels_last and self.output.rank == layer.y.rank and not permuted:
+            return self.output.rank - 1 if self.output.shape[-1] == layer.y.shape[-1] else 1
         return min(1, self.output.rank - 1)
 
     @property

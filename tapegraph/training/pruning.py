@@ -3,16 +3,20 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tapegraph.opcodes.operands import Role
 from tapegraph.opcodes.tape_data import Program, TapeData
-from tapegraph.runtime.verifier import verify_program
+from tapegraph.runtime.verifier import decoded
 
 
 def tensors_used(data: TapeData, programs: Iterable[Program]) -> set[str]:
     used = set()
     for program in programs:
-        named = {ref.id for command in verify_program(data, program) for ref in command.instruction.refs(*Role)}
-        named |= {*program.outputs.values(), *filter(None, [program.counter, program.loss])}
+        source = decoded(data, program)
+        named = {
+            *source.reads,
+            *source.writes,
+            *program.outputs.values(),
+            *filter(None, [program.counter, program.loss]),
+        }
         used |= named - program.tensors.keys()
     return used
 

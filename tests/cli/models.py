@@ -1,8 +1,10 @@
 """Small tapes and data for the tests of the commands."""
 
+import csv
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 import tapegraph as tg
 from tapegraph.tape import data_of
@@ -46,3 +48,36 @@ def blobs(count=50, classes=3):
 
 def values(path):
     return data_of(tg.load(path)).values
+
+
+def sparse_labels():
+    """In batches of two, at least half have only ignored labels."""
+    return {"x": blobs(8)["x"], "y": np.array([1, *[-100] * 6, 0])}
+
+
+def log_rows():
+    return list(csv.DictReader(Path("log.csv").read_text().splitlines()))
+
+
+def picture_network(size=8, classes=3, channels=3):
+    """Only ``predict``: a linear layer on the pixels."""
+    tape = tg.Tape()
+    weights = layer(tape, "fc", classes, channels * size * size)
+    with tape.record("predict"):
+        tape.output("logits", tg.linear(tape.input("x", ("batch", channels, size, size)).flatten(1), *weights))
+    return tape
+
+
+def write_photographs(folder, count=6, names=("blue", "green", "red"), seed=0):
+    """Noise, in which a class's own channel is brighter."""
+    generator = np.random.default_rng(seed)
+    for channel, name in enumerate(names):
+        Path(folder, name).mkdir(parents=True)
+        for number in range(count):
+            pixels = generator.integers(200, size=(12, 16, 3), dtype=np.uint8)
+            pixels[..., channel % 3] += 30
+            Image.fromarray(pixels).save(Path(folder, name, f"{number}.png"))
+
+
+def table_rows(text):
+    return list(csv.reader(text.splitlines()))

@@ -11,15 +11,14 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
-from tapegraph.reports import measure, roofline
+from tapegraph.reports.estimate import ANY_KERNEL, Calibration, MemorySpeed
+from tapegraph.tape import data_of
+from tests.runtime.test_memory_limit import chain as layered
 from tests.tapegraph.reports.models import chain, cnn, digits, named
 
 
 @pytest.fixture
-def cost(cli, monkeypatch):
-    monkeypatch.setattr(roofline, "_CPU_SIZES", (64, 1 << 16))
-    monkeypatch.setattr(roofline, "_GPU_SIZES", (16, 1 << 10))
-    monkeypatch.setattr(measure, "_SECONDS", 0)
+def cost(cli, quick_measurements):
     cnn().save("cnn.tape")
 
     def run(*arguments, file="cnn.tape", device="reference", status=0):
@@ -83,6 +82,54 @@ def test_fit_finds_the_largest_batch(cost, device, size, limit):
     assert cost("-p", "train", "--fit", size, device=device).stdout.endswith(f" is {report['batch']}\n")
 
 
+def test_an_estimate_reads_no_weights_and_orders_the_layers(cost, monkeypatch):
+    free = Calibration(0, MemorySpeed([1], [0]), {ANY_KERNEL: [0.5, 0, 0]})
+    monkeypatch.setattr("tapegraph.reports.cost.calibration_of", lambda target: free)
+    content = bytearray(Path("cnn.tape").read_bytes())
+    content[content.index(max(data_of(cnn()).values.values(), key=np.size).tobytes())] ^= 1
+    Path("damaged.tape").write_bytes(content)
+    cost("-p", "train", "--measure", file="damaged.tape", status=1)
+    report = as_json(cost, "-p", "train", "--estimate", "--depth", 1, "--sort", "time", file="damaged.tape")
+    assert report["estimated_seconds"] == 0.5 * report["kernels"]
+    times = [layer["estimated_seconds"] for layer in report["layers"]]
+    assert times == sorted(times, reverse=True)
+    assert sum(times) == pytest.approx(report["estimated_seconds"])
+
+
+def test_fit_stops_at_the_batch_that_cuda_can_index(cost):
+    layered(2).save("wide.tape")
+    report = as_json(cost, "-p", "train", "--fit", "1TiB", file="wide.tape", device="cuda")
+    assert report["batch"] == report["batch_with_recomputation"] == (2**31 - 1) // 16
+
+
+def test_fit_says_how_large_a_batch_recomputation_allows(cost):
+    layered(12).save("deep.tape")
+    report = as_json(cost, "-p", "train", "--fit", "1MB", file="deep.tape")
+    larger = report["batch_with_recomputation"]
+    assert larger > 1.3 * report["batch"]
+    limited = ["-p", "train", "--memory-limit", "1MB"]
+    assert as_json(cost, *limited, "--fit", "1MB", file="deep.tape")["batch"] == larger
+    assert "Recomputed FLOPs" in cost(*limited, "--batch", larger, file="deep.tape").stdout
+    assert "the least that would do" in cost(*limited, "--batch", larger + 1, file="deep.tape", status=1).stderr
+    assert f"the batch can be {larger}\n" in cost("-p", "train", "--fit", "1MB", file="deep.tape").stdout
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "-p", "train", "-i"],
+        ["diff", "--against", "reference", "-p", "train", "-i"],
+        ["train", "--batch-size", 512, "--save", "out.tape", "--data"],
+    ],
+)
+def test_commands_that_run_a_program_heed_the_memory_limit(cli, arguments):
+    layered(12).save("deep.tape")
+    np.savez("rows.npz", x=np.ones((512, 16), np.float32))
+    command = [arguments[0], "deep.tape", *arguments[1:], "rows.npz", "--device", "reference", "--memory-limit"]
+    assert "the least that would do" in cli(*command, "100kB", status=1).stderr
+    cli(*command, "2MB")
+
+
 def test_without_a_batch_size_the_smallest_that_works_is_taken(cost):
     tape = tg.Tape()
     with tape.record("main"):
@@ -100,6 +147,7 @@ def test_without_a_batch_size_the_smallest_that_works_is_taken(cost):
         (["--fit", "lots"], 2, "such as 2GiB"),
         (["--fit", "1GiB", "--batch", 2], 2, "only one"),
         (["--batch", 0], 2, "--batch"),
+        (["--depth", 0], 2, "--depth"),
         (["--sort", "time"], 2, "needs --measure"),
         (["-i", "x.npy"], 2, "needs --measure"),
         (["-o", "cnn.tape"], 2, "would overwrite"),
@@ -133,6 +181,36 @@ def test_measuring_times_each_kernel_and_leaves_the_file(cost, device):
     slowest = max(kernels, key=lambda kernel: kernel["seconds"])
     least = max(slowest["flops"] / roof["flops_per_second"], slowest["bytes"] / roof["bytes_per_second"])
     assert slowest["roofline_share"] == pytest.approx(least / slowest["seconds"])
+    assert {kernel["bound"] for kernel in kernels} <= {"compute", "memory", "launch"}
+    seconds = {layer["name"]: layer["seconds"] for layer in report["layers"]}
+    assert seconds["features"] == pytest.approx(seconds["features/first"] + seconds["features/second"])
+    assert seconds["features"] + seconds["head"] + seconds[""] == pytest.approx(measured["kernel_seconds"])
+
+
+def test_a_depth_folds_every_format_to_layers_that_add_up(cost):
+    whole = as_json(cost, "-p", "train")
+    assert "seconds" not in whole["layers"][0]
+    for depth, names in ((1, ["features", "head", ""]), (2, ["features/first", "features/second", "head", ""])):
+        layers = as_json(cost, "-p", "train", "--depth", depth)["layers"]
+        assert layers == [layer for layer in whole["layers"] if layer["name"] in names]
+        assert sum(layer["flops"] for layer in layers) == whole["flops"]
+        rows = csv.DictReader(io.StringIO(cost("-p", "train", "--depth", depth, "--format", "csv").stdout))
+        assert list(rows) == [{key: str(value) for key, value in layer.items()} for layer in layers]
+    text = cost("-p", "predict", "--depth", 2, "--measure", "--top", 2).stdout
+    table = [line.split() for line in text.split("By layer, to depth 2\n")[1].splitlines()]
+    assert table[0] == ["Layer", "Params", "FLOPs", "Bytes", "Share", "Memory", "Time"]
+    assert [row[:2] for row in table[1:4]] == [["features/second", "288"], ["features/first", "40"], ["...", "and"]]
+
+
+def test_a_folded_layer_s_own_commands_get_a_row(cost):
+    tape = tg.Tape()
+    with tape.record("main"), tape.scope("block"):
+        with tape.scope("inner"):
+            x = tg.relu(tape.input("x", (3,)))
+        tape.output("y", x.repeat(2) * 2)
+    tape.save("block.tape")
+    rows = cost("--depth", 2, file="block.tape").stdout.splitlines()[-2:]
+    assert [row.split()[:4] for row in rows] == [["block/inner", "0", "3", "24"], ["block", "(own)", "0", "6"]]
 
 
 def test_given_inputs_set_the_batch_and_are_checked(cost):

@@ -3,6 +3,7 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.runtime.devices import Target, choose_target
+from tapegraph.runtime.plan import make_plan
 from tapegraph.runtime.reference import backend
 from tests.tapegraph.reports.models import attention, cnn, digits, raw_tape
 
@@ -13,17 +14,29 @@ FAULTY = Target("reference", ordinal=1)
 @pytest.fixture
 def spoil(monkeypatch):
     """``spoil(change)`` has ``change(node, plan, arrays written)`` follow each node on the device "faulty"."""
-    run_node = backend.run_node
+    run_node, timed = backend.run_node, backend.ReferenceReplay.timed
     choose = {"faulty": FAULTY}.get
-    monkeypatch.setattr("tapegraph.cli.commands.diff.choose_target", lambda name: choose(name) or choose_target(name))
+    monkeypatch.setattr(
+        "tapegraph.cli.commands.diff.choose_target", lambda name, *_, **__: choose(name) or choose_target(name)
+    )
+
+    # A session's own plans have no commands.
+    monkeypatch.setattr(
+        "tapegraph.runtime.plan_cache.PlanCache.plan",
+        lambda self, program, sizes, keep: make_plan(self._data, program, sizes, self._target, keep),
+    )
 
     def install(change):
-        def run_and_spoil(node, memory):
-            run_node(node, memory)
-            if memory._plan.target == FAULTY:
-                change(node, memory._plan, [memory[buffer] for buffer in node.writes])
+        def run_spoiling(replay, inputs):
+            def run_and_spoil(node, memory):
+                run_node(node, memory)
+                if replay._plan.target == FAULTY:
+                    change(node, replay._plan, [memory(buffer) for buffer in node.writes])
 
-        monkeypatch.setattr(backend, "run_node", run_and_spoil)
+            monkeypatch.setattr(backend, "run_node", run_and_spoil)
+            return timed(replay, inputs)
+
+        monkeypatch.setattr(backend.ReferenceReplay, "timed", run_spoiling)
 
     return install
 

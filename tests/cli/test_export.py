@@ -22,6 +22,14 @@ def test_a_trained_tape_exports_predict_and_its_weights(cli, model):
     np.testing.assert_allclose(np.load("out.npz")["logits"], classifier_logits(trained, blobs()["x"]), atol=1e-5)
 
 
+def test_an_onnx_export_is_imported_again_and_predicts_the_same(cli, model):
+    pytest.importorskip("onnx", reason="onnx is not installed")
+    cli("export", model, "-o", "net.onnx")
+    cli("import", "net.onnx", "-o", "back.tape")
+    cli("run", "back.tape", "-i", "data.npz", "-o", "out.npz", *REFERENCE)
+    np.testing.assert_allclose(np.load("out.npz")["logits"], classifier_logits(values(model), blobs()["x"]), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [

@@ -133,5 +133,3 @@ def test_a_folder_that_does_not_fit_is_explained(tune):
     assert "has no subfolders" in tune(data="photos/grass", status=1).stderr
     assert "a folder gives images and integer labels" in tune(data="photos", loss="mse", status=1).stderr
     assert "the mean has 2 values" in tune("--new-head", 3, "--mean", "1,2", data="photos", status=1).stderr
-    Path("photos/grass/1.png").write_bytes(b"\x89PNG")
-    assert "1.png: cannot read the photograph" in tune("--new-head", 3, data="photos", status=1).stderr

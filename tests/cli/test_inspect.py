@@ -85,3 +85,14 @@ def test_graphviz_draws_any_name_as_it_is(cli):
     drawn = subprocess.run(["dot", "-Tsvg"], input=graph, capture_output=True, text=True, check=True)
     assert not drawn.stderr
     assert [element.text for element in ElementTree.fromstring(drawn.stdout).findall(".//{*}text")].count(name) >= 4
+
+
+def test_the_plan_is_for_the_device_and_the_batch_that_are_named(cli, model):
+    on_cpu = cli("inspect", model, "--plan").stdout
+    on_cuda = cli("inspect", model, "--plan", "-p", "predict", "--device", "cuda", "--batch", 7).stdout
+    assert "program 'train' at batch 1 on cpu" in on_cpu
+    assert "program 'predict' at batch 1 on cpu" in on_cpu
+    assert on_cuda.startswith("program 'predict' at batch 7 on cuda\n\nafter lowering:\n  input x[7,")
+    assert " = matmul(" in on_cuda
+    assert "need --plan" in cli("inspect", model, "--batch", 7, status=2).stderr
+    assert "neither --json" in cli("inspect", model, "--plan", "--json", status=2).stderr

@@ -1,12 +1,15 @@
+import os
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import tapegraph as tg
 from tests.cli.models import ROOT
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no control codes in a name")
 def test_a_missing_file_is_a_failure_with_its_control_codes_escaped(cli, tmp_path):
     (tmp_path / "\x1b[2Jbad.tape").write_bytes(b"")
 
@@ -14,6 +17,19 @@ def test_a_missing_file_is_a_failure_with_its_control_codes_escaped(cli, tmp_pat
     result = cli("verify", "\x1b[2Jbad.tape", status=1)
     assert result.stderr.startswith("Error: \\x1b[2Jbad.tape: ")
     assert result.stdout == ""
+
+
+def test_redirected_results_are_utf_8_whatever_the_code_page(tmp_path):
+    tape = tg.Tape()
+    with tape.record("预测"):
+        tape.output("é", -tape.input("x", (2,)))
+    tape.save(tmp_path / "net.tape")
+    command = [sys.executable, "-m", "tapegraph.cli", "inspect", "net.tape"]
+
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+
+    assert "预测" in printed.decode()
+    assert "é" in printed.decode()
 
 
 def test_an_unknown_command_is_wrong_usage(cli):

@@ -1,7 +1,6 @@
 """Whatever stops a run, its last save is whole, and resuming ends where an unbroken run does."""
 
 import errno
-import itertools
 import os
 import signal
 import subprocess
@@ -14,28 +13,10 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.files.tape_file import read_tape, write_tape
-from tapegraph.training.state import Progress
+from tapegraph.training.batches import Batches
 from tests.cli.models import REFERENCE, ROOT, blobs, classifier, values
 
 RUN = ("--data", "data.npz", "--batch-size", 16, "--seed", 3, *REFERENCE)
-
-
-@pytest.fixture
-def after_step(monkeypatch):
-    """Calls a function once, when that many more steps are done."""
-    advance = Progress.after_step
-
-    def arrange(steps, action):
-        counter = itertools.count(1)
-
-        def advance_and_act(self, *arguments):
-            if next(counter) == steps:
-                action()
-            return advance(self, *arguments)
-
-        monkeypatch.setattr(Progress, "after_step", advance_and_act)
-
-    return arrange
 
 
 @pytest.fixture
@@ -93,15 +74,16 @@ def test_a_finished_run_takes_more_epochs_and_remembers_its_options(cli, model, 
     assert Path(save).read_bytes() == Path("whole.tape").read_bytes()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_real_process_can_be_ended_at_any_time(cli, model, number):
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_a_real_process_can_be_ended_at_any_time(cli, model, ending):
     words = [sys.executable, "-m", "tapegraph.cli", "train", model, *map(str, RUN), "--epochs", "100000"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([*words, "--save", "broken.tape"], stdout=subprocess.PIPE, env=environment) as process:
         process.stdout.readline()
-        process.send_signal(number)
+        getattr(process, ending)()
         process.communicate()
-    assert process.returncode == (1 if number == signal.SIGTERM else -number)
+    # On Windows both are a kill, with the status 1.
+    assert process.returncode == (-signal.SIGKILL if (ending, os.name) == ("kill", "posix") else 1)
     epochs = int(values("broken.tape")["step"]) // 4 + 2
 
     cli("train", model, *RUN, "--epochs", epochs, "--save", "broken.tape", "--resume")
@@ -198,3 +180,48 @@ def test_malformed_resume_state_is_refused(cli, model, change):
     write_tape("out.tape", replace(data, metadata={"training": state}))
 
     assert "'training' is malformed" in cli("train", model, *RUN, "--save", "out.tape", "--resume", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        ["--data", "other.npz"],
+        ["--data", "other.npz", "--batch-size", 5],
+        ["--data", "data.npz", "--lr", 0.01],
+        ["--data", "other.npz", "--loss", "cross-entropy", "--new-head", 4],
+    ],
+)
+def test_a_second_stage_may_always_pass_resume(cli, model, after_step, stage):
+    np.savez("other.npz", **blobs(40))
+    first = ["train", model, *RUN, "--epochs", 4, "--resume", "--save", "pre.tape"]
+    second = ["train", "pre.tape", *stage, *REFERENCE, "--epochs", 2, "--save"]
+    cli(*first)
+    cli(*second, "whole.tape")
+
+    after_step(1, lambda: signal.raise_signal(signal.SIGTERM))
+    assert "other data or options: starting" in cli(*second, "fine.tape", "--resume", status=1).stderr
+    cli(*first)
+    assert "resuming 'fine.tape'" in cli(*second, "fine.tape", "--resume").stderr
+
+    assert Path("fine.tape").read_bytes() == Path("whole.tape").read_bytes()
+
+
+@pytest.mark.parametrize(("save", "message"), [("pre.tape", "trained on other data"), ("model.tape", "not saved by")])
+def test_a_second_stage_replaces_no_file_of_another_run(cli, model, save, message):
+    np.savez("other.npz", **blobs(40))
+    cli("train", model, *RUN, "--save", "pre.tape")
+    before = Path(save).read_bytes()
+
+    assert message in cli("train", "pre.tape", "--data", "other.npz", "--resume", "--save", save, status=1).stderr
+    assert Path(save).read_bytes() == before
+
+
+def test_the_steps_before_a_bad_label_are_saved(cli, model, device):
+    data = blobs()
+    data["y"][Batches(np.arange(50), 16, 50).shuffled(3, 0)[2][0]] = 7
+    np.savez("data.npz", **data)
+
+    message = cli("train", model, *RUN, "--device", device, "--save", "out.tape", status=1).stderr
+
+    assert "the last good save is 'out.tape', after step 2 of epoch 1" in message
+    assert values("out.tape")["step"] == 2

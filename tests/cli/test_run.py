@@ -1,3 +1,5 @@
+import os
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +111,7 @@ def test_keep_returns_a_gradient(cli, model):
         (["-p", "fly"], 1, "no program 'fly'"),
         (["-i", "data.npz", "--keep", "nothing"], 1, "no tensor has the id 'nothing'"),
         (["-i", "data.npz", "--device", "abacus"], 1, "unknown device 'abacus'"),
-        (["-i", "data.npz", "--save", "absent/out.tape"], 1, "cannot write 'absent/out.tape'"),
+        (["-i", "data.npz", "--save", "absent/out.tape"], 1, f"cannot write {os.path.join('absent', 'out.tape')!r}"),
         (["-i", "data.npz", "-o", "data.npz"], 2, "would overwrite 'data.npz'"),
         (["-i", "data.npz", "--save", "data.npz"], 2, "would overwrite 'data.npz'"),
         (["-i", "data.npz", "--save", "out.npz"], 2, "two outputs"),
@@ -128,3 +130,46 @@ def test_a_mistake_is_named_and_nothing_is_written(cli, model, words, status, me
     assert message in result.stderr
     assert result.stdout == ""
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+class Tripwire:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+@pytest.mark.parametrize("given", ["data.npz", "x=data.npz"])
+def test_what_an_archive_holds_besides_the_inputs_is_never_read(cli, model, given):
+    np.savez("data.npz", x=blobs()["x"], meta=Tripwire())
+    with zipfile.ZipFile("data.npz", "a") as archive:
+        archive.writestr("README.txt", "from the lab")
+
+    result = cli("run", model, "-i", given, *REFERENCE)
+
+    assert result.stderr == "not used from data.npz: 'meta', 'README.txt'\n"
+    assert result.stdout.startswith("logits: float32 (50, 3)")
+    assert not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    ("size", "rank"),
+    [
+        ("PMI_SIZE", "PMI_RANK"),
+        ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+        ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+    ],
+)
+@pytest.mark.parametrize("flag", ["--save", "-o"])
+def test_one_of_several_processes_writes_only_a_file_of_its_own(cli, model, monkeypatch, size, rank, flag):
+    monkeypatch.setenv(size, "4")
+    monkeypatch.setenv(rank, "2")
+    words = ["run", model, "-i", "data.npz", *REFERENCE]
+
+    for name in ("out.npz", "v2-3.npz"):
+        assert (
+            f"one of 4 processes, which would each run alone and overwrite '{name}'"
+            in cli(*words, flag, name, status=2).stderr
+        )
+    cli(*words)
+    cli(*words, flag, "v3-02.npz")
+
+    assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "model.tape", "v3-02.npz"]

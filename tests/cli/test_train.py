@@ -1,13 +1,12 @@
-import csv
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tapegraph as tg
-from tapegraph.training.examples import Examples
 from tapegraph.training.state import Progress
-from tests.cli.models import REFERENCE, blobs, classifier, classifier_logits, values
+from tests.cli.models import REFERENCE, blobs, classifier, classifier_logits, log_rows, values
 
 
 @pytest.fixture
@@ -16,19 +15,6 @@ def train(cli, model):
         return cli("train", model, *data, "--save", "out.tape", *REFERENCE, *words, status=status)
 
     return invoke
-
-
-@pytest.fixture
-def taken(monkeypatch):
-    """The indices of every batch that is read, but for the sample that fingerprints the data."""
-    batches, take = [], Examples.take
-    monkeypatch.setattr(Examples, "fingerprint", lambda _: 0)
-    monkeypatch.setattr(Examples, "take", lambda self, indices: batches.append(indices) or take(self, indices))
-    return batches
-
-
-def log_rows():
-    return list(csv.DictReader(Path("log.csv").read_text().splitlines()))
 
 
 def test_each_epoch_sees_every_example_once_in_a_new_order(train, model, taken):
@@ -181,7 +167,7 @@ def test_a_terminal_gets_a_progress_bar_on_stderr(train, monkeypatch):
         ({"y": np.full(50, 3)}, [], 1, "holds 3"),
         ({}, ["-p", "predict"], 1, "derive a training program with --loss"),
         ({}, ["--validation", 0.001], 1, "would hold out 0 of 50"),
-        ({}, ["--save", "absent/out.tape"], 1, "cannot write 'absent/out.tape'"),
+        ({}, ["--save", "absent/out.tape"], 1, f"cannot write {os.path.join('absent', 'out.tape')!r}"),
         ({}, ["--save", "data.npz"], 2, "would overwrite"),
         ({}, ["--log", "model.tape"], 2, "would overwrite"),
         ({}, ["--lr", "nan"], 2, "--lr must be a number"),
@@ -195,3 +181,28 @@ def test_a_mistake_is_named_and_nothing_is_saved(train, arrays, words, status, m
 
     assert message in train("--log", "log.csv", *words, status=status).stderr
     assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "model.tape"]
+
+
+def test_one_rate_for_several_optimizers_gets_a_note(train, model):
+    tape = tg.Tape()
+    trunk, top = tape.parameter("a", [0.0]), tape.parameter("b", [0.0])
+    with tape.record("train"):
+        (tape.input("x", ("batch", 4)) + trunk + top).mean().backward()
+        tg.optim.SGD([trunk], lr=0.002, name="trunk").step()
+        tg.optim.SGD([top], lr=0.04, name="top").step()
+    tape.save(model)
+
+    assert "--lr" not in train().stderr
+    notes = train("--lr", 0.01).stderr
+
+    assert "--lr 0.01 replaces the rates of all 2 optimizers: 'trunk.lr' was 0.002, 'top.lr' was 0.04" in notes
+    np.testing.assert_allclose([values("out.tape")[name] for name in "ab"], -0.01, rtol=1e-6)
+
+
+@pytest.mark.parametrize("data", [["data.npz"], ["x=data.npz", "--data", "y=data.npz"]])
+def test_an_array_of_objects_matters_only_if_it_is_needed(train, data):
+    np.savez("data.npz", **blobs(), meta={"source": "lab"})
+    assert "not used from data.npz: 'meta'\n" in train(data=("--data", *data)).stderr
+
+    np.savez("data.npz", x=blobs()["x"], y=blobs()["y"].astype(object))
+    assert "data.npz: 'y' holds an array of Python objects" in train(data=("--data", *data), status=1).stderr

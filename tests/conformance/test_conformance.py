@@ -17,6 +17,9 @@ from tests.support import instructions, relative_error
 MODULES = [module.name for module in pkgutil.iter_modules(cases.__path__, cases.__name__ + ".")]
 CASES = [case for name in MODULES for case in importlib.import_module(name).CASES]
 
+FORMULAS = [case for case in CASES if isinstance(case, Formula)]
+FIXED_CASES = [case.instances[0] if isinstance(case, Formula) else case for case in CASES]
+
 
 def case_name(case):
     return case.name
@@ -48,7 +51,9 @@ def test_back_end_matches_the_formula(device, case, dtype):
             assert_as_expected(returned, run.expected, target)
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if isinstance(c, Formula) and c.differentiable], ids=case_name)
+@pytest.mark.parametrize(
+    "case", [each for case in FORMULAS for each in case.instances if each.differentiable], ids=case_name
+)
 def test_gradient_matches_finite_differences(case):
     rng, step = case.rng("directions"), 1e-6
 

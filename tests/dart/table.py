@@ -7,6 +7,8 @@ import math
 
 import numpy as np
 
+from tests.conformance.philox import philox
+
 ADAM, DROPOUT = 502, 826
 
 
@@ -400,7 +402,7 @@ def run_table(commands, pool, run=0):
     for number, *operands in commands:
         if number == ADAM:
             operands[8] = (operands[8] or 1) + run
-        if number == DROPOUT:
-            operands[4] += run
+        if number == DROPOUT and run:
+            operands[4] = philox((run, 0, 0, 0), (operands[4] % 2**32, 0))[0]
         with np.errstate(all="ignore"):
             TABLE[number](*map(value, operands))

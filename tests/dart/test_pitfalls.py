@@ -92,3 +92,11 @@ def test_a_replay_is_not_frozen(device):
     assert len({run[mask].tobytes() for run in (first, second) for mask in ("one", "other")}) == 4
     # With a constant gradient, Adam moves by exactly its rate only if the step advances.
     np.testing.assert_allclose([first["w"], second["w"]], [[-0.1], [-0.2]], rtol=1e-5)
+
+
+@pytest.mark.parametrize("rate", [0.5, 0.1])
+def test_the_masks_of_later_runs_are_unrelated(rate):
+    pool = {name: np.ones(100_000, np.float32) for name in ("x", "y", "mask")}
+    with tg.Session(tg.from_commands({"main": raw((826, "x", "y", "mask", rate, 1234))}, pool), "reference") as session:
+        masks = [session.run("main", keep=["mask"])["mask"] for _ in range(12)]
+    assert np.abs(np.corrcoef(masks) - np.eye(12)).max() < 0.02

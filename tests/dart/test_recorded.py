@@ -5,6 +5,7 @@ import pytest
 
 import tapegraph as tg
 from tests.conformance.cases.dart import CASES
+from tests.conformance.philox import philox
 from tests.dart import recordings
 from tests.dart.case import converted
 from tests.dart.table import TABLE, run_table
@@ -79,7 +80,8 @@ def test_dropout_draws_the_next_seeds_mask_after_save_and_load(device, tmp_path)
 
     first, second = next_mask(dropout(41)), next_mask(tg.load(tmp_path / "dropout.tape"))
     assert (first != second).any()
-    np.testing.assert_array_equal(second, next_mask(dropout(42)))
+    second_seed = np.uint32(philox((1, 0, 0, 0), (41, 0))[0]).view(np.int32).item()
+    np.testing.assert_array_equal(second, next_mask(dropout(second_seed)))
 
 
 def test_only_programs_that_advance_get_a_counter_and_it_takes_no_id_of_the_pool():

@@ -133,6 +133,35 @@ def convolution(net):
     return tg.cross_entropy(tg.max_pool2d(tg.group_norm(images, 1), (2, 3)).flatten(1), net.y)
 
 
+def volumes(net):
+    kernel = net.parameter("kernel", 3, 1, 2, 2, 2)
+    features = tg.conv3d(net.hidden.reshape(-1, 1, 2, 1, 3), kernel, net.parameter("bias", 3), padding=1)
+    larger = tg.interpolate(tg.max_pool3d(features, 2, 1), scale_factor=2, mode="trilinear")
+    return tg.cross_entropy(tg.adaptive_avg_pool3d(larger, 1).flatten(1), net.y)
+
+
+def many_parts(net):
+    table, row = net.parameter("table", 9, 3), tg.clamp(net.y, 0)
+    windows = sum(net.hidden[:, first : first + 3] * net.w[first, :3] for first in range(3))
+    return tg.cross_entropy(windows * tg.embedding(row, table) + tg.embedding(row + 1, table), net.y)
+
+
+def orders(net):
+    best, places = net.hidden.cumsum(1).topk(3)
+    return tg.cross_entropy(net.logits + best + net.hidden.scatter_add(1, places, net.logits).prod(1, True), net.y)
+
+
+def moved_images(net):
+    images = net.x.reshape(-1, 1, 2, 2) * net.v[0, 0]
+    grid = tg.affine_grid(net.hidden.reshape(-1, 2, 3), (net.x.shape[0], 1, 1, 3))
+    return tg.cross_entropy(tg.grid_sample(images, grid).flatten(1), net.y)
+
+
+def unaligned_labels(net):
+    frames = tg.stack([net.logits, net.logits * net.target, -net.logits]).log_softmax(2)
+    return tg.ctc_loss(frames, net.y.unsqueeze(1), tg.full_like(net.y, 3), (net.y > 0).long())
+
+
 def weight_noise(net):
     return tg.cross_entropy(tg.linear(net.hidden, tg.dropout(net.v, 0.3)), net.y)
 
@@ -152,7 +181,9 @@ EXACT = {
         each.__name__: each for each in (labels, squares, class_weights, masked_mean, learned_weights, clipped, by_hand)
     },
     **{each.__name__: each for each in (two_passes_and_optimizers, metrics, attention, time_first, twin_towers)},
-    **{each.__name__: each for each in (convolution, weight_noise, two_separate_models)},
+    **{each.__name__: each for each in (convolution, volumes, many_parts, weight_noise, two_separate_models)},
+    **{each.__name__: each for each in (orders, moved_images, unaligned_labels)},
+    "clamped": lambda net: net.logits.clamp(-net.v[:, 0].abs(), net.target).clamp(-0.5, 0.5).mean(),
     "summed": lambda net: tg.cross_entropy(net.logits, net.y, reduction="sum"),
     "unreduced": lambda net: tg.cross_entropy(net.logits, net.y, reduction="none"),
     "mean_of_terms": lambda net: tg.cross_entropy(net.logits, net.y, reduction="none").mean(),

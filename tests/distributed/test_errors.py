@@ -8,6 +8,7 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.distributed.stages import split_program
+from tapegraph.ops.recurrent import recurrent
 from tapegraph.tape import data_of
 from tests.distributed.jobs import DEADLINE, ROOT, on_ranks, started
 from tests.distributed.programs import batches, labels, recorded, squares, state
@@ -27,6 +28,10 @@ def out_of_step(net):
     return tg.cross_entropy(tg.stack([net.logits] * 2, 1).reshape(-1, 3), tg.cat([net.y] * 2))
 
 
+def stepping_through_the_batch(net):
+    return recurrent("rnn_tanh", net.logits, None, [net.w[:3, :3]] * 2, False, 1, 0, False, False, False)[0].sum()
+
+
 UNSPLITTABLE = {
     "only one update phase": [two_updates],
     "the loss must be a weighted sum": [
@@ -35,11 +40,17 @@ UNSPLITTABLE = {
         lambda net: net.logits.sum() / net.hidden.sum(),
     ],
     "all ranks must first add up": [lambda net: ((net.hidden - net.hidden.mean(0)) ** 2).mean()],
-    "not by a sum or a mean": [lambda net: tg.amax(net.logits), lambda net: net.logits[0].sum()],
+    "not by a sum or a mean": [
+        lambda net: tg.amax(net.logits),
+        lambda net: net.logits[0].sum(),
+        stepping_through_the_batch,
+    ],
     "pairs each example with every other": [lambda net: (net.hidden @ net.hidden.T).mean()],
     "equally many values": [lambda net: net.logits[1:].mean()],
     "may depend on the others": [
         lambda net: (tg.softmax(net.logits, 0) * net.target).sum(),
+        lambda net: (net.logits.cumsum(0) * net.target).sum(),
+        lambda net: (net.logits.sort(0).values * net.target).sum(),
         lambda net: (net.logits[::-1] * net.target).sum(),
         lambda net: (tg.index_select(net.logits, 0, net.y) * net.target).sum(),
         lambda net: (net.logits.sum(1) * tg.arange(net.x.shape[0])).sum(),
@@ -110,7 +121,9 @@ def mistakes(comm):
         "state": outcome(lambda: tg.Session(changed, "reference", comm=comm)),
         "device": outcome(lambda: tg.Session(tape, "abacus" if odd else "reference", comm=comm)),
         "threads": outcome(lambda: tg.Session(tape, "cpu", 1 + odd, comm=comm)),
-        "refusal": outcome(lambda: tg.Session(recorded(two_updates), "reference", comm=comm).run("train", {})),
+        "refusal": outcome(
+            lambda: tg.Session(recorded(two_updates), "reference", comm=comm).run("train", *batches([2]))
+        ),
     }
     with tg.Session(tape, "reference", comm=comm) as session:
         before = state(session)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
+from tapegraph.distributed import ranks as ranks_module
 from tapegraph.distributed.stages import split_program
 from tapegraph.runtime.devices import cuda_problem, usable_cores
 from tapegraph.session import executor_of
@@ -45,6 +46,20 @@ def accumulated(comm=None):
         return [], state(session)
 
 
+def called(comm=None):
+    """It steps by a called backward pass, and another program parts the parameters' counts."""
+    tape = recorded(lambda net: programs.many_parts(net).backward())
+    for program, parameters in (("both", "[wb]"), ("one", "w")):
+        with tape.record(program):
+            x, y = tape.input("x", ("batch", 4), "float64"), tape.input("y", ("batch",), "int64")
+            tape.call("train", {"x": x, "y": y})
+            tg.optim.Adam(tape.parameters(parameters), lr=0.1).step()
+    with tg.Session(tape, "reference", comm=comm) as session:
+        for program, inputs in zip(["one", "both"] * 2, slices(SPLITS, comm and comm.rank), strict=True):
+            session.run(program, inputs)
+        return [], state(session)
+
+
 def normed(net):
     mean, variance = net.tape.state("mean", np.zeros(4)), net.tape.state("variance", np.ones(4))
     twice = sum(tg.batch_norm(x, mean, variance, training=True) for x in (net.x, 2 * net.x))
@@ -59,6 +74,7 @@ def dropped(net):
 def every_case(comm):
     results = {name: trained(recorded(body), comm) for name, body in EXACT.items()}
     results["accumulated"] = accumulated(comm)
+    results["called"] = called(comm)
     results["kept"] = trained(recorded(programs.labels), comm, keep=["w_grad", "w"])
     results["mixed_types"] = trained(recorded(programs.mixed_types), comm)
     results["layers"] = trained(recorded(programs.layers), comm, splits=SPLITS[1:2])
@@ -115,6 +131,10 @@ def test_ranks_end_where_one_process_does(ranks, name):
 
 def test_gradients_accumulate_across_runs(ranks):
     assert_matches([each["accumulated"] for each in ranks], accumulated())
+
+
+def test_a_called_backward_pass_and_separate_counts(ranks):
+    assert_matches([each["called"] for each in ranks], called())
 
 
 def test_a_kept_gradient_is_the_global_one(ranks):
@@ -210,3 +230,21 @@ def test_cpu_ranks_share_the_cores(tmp_path):
 
 def test_cuda_ranks(cuda, tmp_path):
     assert_matches(on_ranks(2, on_cuda, tmp_path), clipped_on("reference", None), 1e-5)
+
+
+def sum_in_messages(comm):
+    class Counting:
+        Get_rank, Get_size, Ibarrier = comm.Get_rank, comm.Get_size, comm.Ibarrier
+
+        def Allreduce(self, source, target):  # noqa: N802  MPI's name.
+            counts.append(target.size)
+            comm.Allreduce(source, target)
+
+    ranks_module.MAX_MESSAGE_ELEMENTS, counts, buffer = 4, [], np.arange(10.0) * (comm.Get_rank() + 1)
+    ranks_module.Ranks(Counting()).add_up([buffer])
+    return counts, buffer.tolist()
+
+
+def test_a_buffer_too_long_for_one_message_is_summed_in_several(tmp_path):
+    assert ranks_module.MAX_MESSAGE_ELEMENTS < 2**31
+    assert on_ranks(2, sum_in_messages, tmp_path) == [([4, 4, 2], list(range(0, 30, 3)))] * 2

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
+from tapegraph.training.batches import Batches
 from tapegraph.training.state import Progress, find_saved_run
-from tests.cli.models import REFERENCE, blobs, classifier, values
+from tests.cli.models import REFERENCE, blobs, classifier, picture_network, sparse_labels, values, write_photographs
 from tests.distributed.jobs import DEADLINE, finished, started
 from tests.distributed.programs import recorded
 from tests.support import relative_error
@@ -43,6 +44,33 @@ def test_four_ranks_train_as_one_process_does_and_speak_once(cli, tmp_path):
     assert job.stderr == alone.stderr.replace("reference", "reference in 4 ranks")
     assert len((tmp_path / "log.csv").read_text().splitlines()) == 3
     assert bytes(tg.load("out.tape").commands("train")) == bytes(tg.load("model.tape").commands("train"))
+
+
+def test_a_recipe_on_augmented_photographs_is_that_of_one_process(cli, tmp_path):
+    tape = picture_network()
+    optimizer = tg.optim.SGD([{"params": tape.parameters("*.weight")}, {"params": tape.parameters("*.bias")}])
+    scheduler = tg.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.2], 9)
+    with tape.record("train"):
+        logits = tape.call("predict", {"x": tape.input("x", ("batch", 3, 8, 8))})["logits"]
+        tg.cross_entropy(logits, tape.input("y", ("batch",), "int64")).backward()
+        optimizer.step()
+        scheduler.step()
+    tape.save("model.tape")
+    write_photographs("photos", 5)
+    # The last batch has one example, so one rank has none.
+    data, options = ("--data", "photos", "--validation-data", "photos"), ["--batch-size", 7, "--epochs", 3, "--lr", 0.3]
+    options += ["--augment", "flip,crop,rotate,color", "--clip-norm", 1, "--patience", 2]
+
+    alone = cli(*TRAIN, *data, *options, "--save", "alone.tape", "--save-best", "best.tape", "--report", "alone.html")
+    job = finished(
+        command(2, *options, "--save-best", "shared.tape", "--report", "shared.html", data=data), cwd=tmp_path
+    )
+
+    assert_close("out.tape", "alone.tape")
+    assert_close("shared.tape", "best.tape")
+    assert job.stderr == alone.stderr.replace("reference", "reference in 2 ranks")
+    pages = [(tmp_path / name).read_text().partition("Confusion matrix")[2] for name in ("alone.html", "shared.html")]
+    assert pages[0] == pages[1] != ""
 
 
 def test_a_loss_for_each_example_is_averaged_over_all_ranks(cli, tmp_path):
@@ -135,3 +163,28 @@ def test_a_launcher_that_mpi_does_not_know_is_an_error(tmp_path, monkeypatch):
     )
     job = finished([1, "-c", script, *command(1)[3:]], cwd=tmp_path, status=1)
     assert "2 processes were started (OMPI_COMM_WORLD_SIZE), but MPI joined only 1" in job.stderr
+
+
+def test_a_batch_of_ignored_labels_is_judged_over_all_ranks(cli, tmp_path):
+    recorded(lambda net: tg.cross_entropy(net.logits, net.y * 1) + (net.logits**2).mean(), "float32").save("model.tape")
+    np.savez("data.npz", **sparse_labels())
+    alone = cli(*TRAIN, *DATA, "--save", "alone.tape", "--batch-size", 2, "--epochs", 2)
+    # In a batch with a label, one rank has it, one has an ignored label, and one has no example.
+    job = finished(command(3, "--batch-size", 2, "--epochs", 2), cwd=tmp_path)
+    assert_close("out.tape", "alone.tape")
+    np.testing.assert_allclose(epoch_lines(job.stdout), epoch_lines(alone.stdout), rtol=1e-4)
+
+
+def test_the_steps_before_one_rank_s_bad_label_are_saved(tmp_path):
+    data = blobs()
+    data["y"][Batches(np.arange(50), 10, 50).shuffled(0, 0)[2][-1]] = 9
+    np.savez(tmp_path / "data.npz", **data)
+    job = finished(command(2, "--batch-size", 10), cwd=tmp_path, status=1)
+    assert "step 3: rank 1: " in job.stderr
+    assert values(tmp_path / "out.tape")["step"] == 2
+
+
+def test_run_does_not_let_every_rank_write_one_file(tmp_path):
+    words = [2, "-m", "tapegraph.cli", "run", "model.tape", "-i", "data.npz", *REFERENCE, "--save", "out.tape"]
+    assert "one of 2 processes" in finished(words, cwd=tmp_path, status=2).stderr
+    assert not (tmp_path / "out.tape").exists()

@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 from tests.emulated.cublas import Cublas
 from tests.emulated.driver import Driver
@@ -33,10 +34,18 @@ def _stand_ins():
         raise RuntimeError(obstacle())
     driver = Driver()
     driver.cublas = Cublas(driver)
-    export(driver, "libcuda.so.1")
-    export(driver.cublas, "libcublas.so.13", [name for name in vars(Cublas) if name.startswith("cublas")])
-    export(None, "libcublasLt.so.13")
+    export(driver, "libcuda.so.1", ["cuDriverGetVersion"])
+    functions = [name for name in vars(Cublas) if name.startswith("cublas")]
+    _redirect("cublas", export(driver.cublas, "libcublas_stand_in.so", functions))
     return driver
+
+
+def _redirect(name, library):
+    """A stand-in cannot take the real library's name: a CUDA build of PyTorch links against that."""
+    from cuda import pathfinder
+
+    load, found = pathfinder.load_nvidia_dynamic_lib, SimpleNamespace(abs_path=library._name)
+    pathfinder.load_nvidia_dynamic_lib = lambda wanted: found if wanted == name else load(wanted)
 
 
 @contextmanager

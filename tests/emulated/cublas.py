@@ -10,7 +10,7 @@ import numpy as np
 from tests.emulated.exports import RefusedError
 from tests.emulated.state import require
 
-NOT_INITIALIZED, INVALID_VALUE, NOT_SUPPORTED = 1, 7, 15
+NOT_INITIALIZED, INVALID_VALUE, EXECUTION_FAILED, NOT_SUPPORTED = 1, 7, 13, 15
 # By cudaDataType_t: the element type, and the values of cublasComputeType_t that go with it.
 _TYPES = {0: (np.float32, (68, 77)), 1: (np.float64, (70,))}
 
@@ -38,6 +38,7 @@ class Cublas:
         self._driver.create(out, Handle())
 
     def cublasDestroy_v2(self, handle):
+        self._driver.synchronize_device()
         self._driver.destroy(handle, Handle)
 
     def cublasSetStream_v2(self, handle, stream):
@@ -81,4 +82,5 @@ class Cublas:
             with np.errstate(all="ignore"):
                 result[...] = left @ right + self.error
 
+        require(not state.stream.invalidated, EXECUTION_FAILED, "the capture is invalid")
         state.stream.put(multiply)

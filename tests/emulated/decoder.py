@@ -36,7 +36,7 @@ class Program:
     """``parameters`` has each kernel parameter's (offset, size), and ``tables`` the module's constant arrays."""
 
     def __init__(self, ptx):
-        self._ptx = ptx = re.sub(r"//.*", "", ptx)
+        self.ptx = ptx = re.sub(r"//.*", "", ptx)
         self._functions = {match[3]: match for match in _FUNCTION.finditer(ptx)}
         (entry,) = (match for match in self._functions.values() if match[1] == "entry")
         self.name, self.statements, self.tables = entry[3], [], []
@@ -74,7 +74,7 @@ class Program:
     def _decode_function(self, function, passed):
         """``passed`` holds a callee's parameters, each as its registers by byte offset."""
         scopes, returns = [_Scope(passed)], []
-        for match in _STATEMENT.finditer(self._ptx, function.end()):
+        for match in _STATEMENT.finditer(self.ptx, function.end()):
             statement, scope = match[1], scopes[-1]
             if statement == "{":
                 scopes.append(_Scope(scope.names))

@@ -44,7 +44,12 @@ class Stream:
 
     def run_until(self, position):
         while self.submitted - len(self.queue) < position:
-            self.queue.popleft()()
+            try:
+                self.queue.popleft()()
+            except machine.KernelError:
+                # As on a GPU, nothing runs after a fault. A later test would otherwise run the rest on freed memory.
+                self.queue.clear()
+                raise
 
     def refuse_capture(self, reason):
         self.invalidated = self.captured is not None
@@ -78,6 +83,13 @@ class Driver(DriverState):
         if handle == LEGACY_STREAM:
             return self._legacy.setdefault(self.ordinal, Stream())
         return self.find(handle, Stream)
+
+    def synchronize_device(self):
+        """As cudaDeviceSynchronize on any thread does, it invalidates every capture on the device."""
+        for value, ordinal in list(self.objects.values()):
+            if isinstance(value, Stream) and ordinal == self.ordinal:
+                value.invalidated = value.captured is not None
+                value.run_until(value.submitted)
 
     def require_device(self, address, nbytes):
         found = self.owner(self.device_memory, address, nbytes)
@@ -170,6 +182,17 @@ class Driver(DriverState):
     def cuModuleGetFunction(self, out, handle, name: c_char_p):
         require(self.find(handle, Module).program.name == name.decode(), NOT_FOUND, name)
         put(out, handle)
+
+    def cuFuncGetAttribute(self, out, which: c_int, function):
+        module = self.find(function, Module)
+        put(out, {1: module.program.space_bytes["shared"], 3: module.stack_bytes, 4: module.registers}[which], c_int)
+
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, function, threads: c_int, dynamic_bytes):
+        """An H100's multiprocessor has 2,048 threads and 228 KiB, of which each block costs one more than it asks."""
+        module = self.find(function, Module)
+        shared = module.program.space_bytes["shared"] + dynamic_bytes + 1024
+        by_registers = REGISTERS_PER_BLOCK // (threads * -(-module.registers // 8) * 8)
+        put(out, min(2048 // threads, (228 << 10) // shared, by_registers), c_int)
 
     def cuLaunchKernel(
         self,

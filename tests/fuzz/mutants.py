@@ -9,7 +9,7 @@ from tapegraph.opcodes.dtypes import DTYPES, INT64
 from tapegraph.opcodes.errors import TapeError
 from tapegraph.opcodes.native.memory import Full
 from tapegraph.opcodes.operands import Ref, Role, TensorType
-from tapegraph.opcodes.sizes import BATCH, Size, linear_terms
+from tapegraph.opcodes.sizes import BATCH, Size, terms
 from tapegraph.opcodes.tape_data import GRADIENT_SUFFIX, Declaration, Kind, Phase, Program, Section, TapeData
 from tests.conformance.test_conformance import CASES
 from tests.fuzz.choices import LARGE, REAL, SMALL, WHOLE
@@ -39,13 +39,15 @@ class Mutant:
         old = self.choices.pick(dict.fromkeys([1, *(size for shape, _ in self.types.values() for size in shape)]))
         new = self.choices.pick([*SMALL, 0, 1, 1, *LARGE, BATCH, 2 * BATCH + 1, BATCH - 3, 4 - BATCH])
         for name, (shape, dtype) in self.types.items():
-            self.types[name] = TensorType(tuple(new if size == old else size for size in shape), dtype)
+            self.types[name] = TensorType(tuple(new if terms(size) == terms(old) else size for size in shape), dtype)
 
     def reshape(self):
         """Every tensor of one shape gains or loses axes."""
         old = self.choices.pick(self.types.values()).shape
         new = self.choices.pick([(), old[1:], old[:-1], old[::-1], (1, *old), (*old, 1), (*[2, 1] * 8, *old)[-16:]])
-        self.types |= {name: TensorType(new, dtype) for name, (shape, dtype) in self.types.items() if shape == old}
+        for name, (shape, dtype) in self.types.items():
+            if [*map(terms, shape)] == [*map(terms, old)]:
+                self.types[name] = TensorType(new, dtype)
 
     def retype(self):
         old, new = self.choices.pick(self.types.values()).dtype, self.choices.pick(DTYPES)
@@ -53,8 +55,9 @@ class Mutant:
 
     def overlap(self):
         """One command names another tensor, often one that it names already."""
-        index = self.choices.below(len(self.commands))
-        donor = self.choices.pick([self.commands[index], self.choices.pick(self.commands)])
+        naming = [index for index, command in enumerate(self.commands) if command.refs(*Role)]
+        index = self.choices.pick(naming)
+        donor = self.commands[self.choices.pick([index, self.choices.pick(naming)])]
         old, new = (self.choices.pick(command.refs(*Role)) for command in (self.commands[index], donor))
         self.commands[index] = self.commands[index].renamed(lambda ref: new if ref.id == old.id else ref)
 
@@ -72,7 +75,7 @@ class Mutant:
             at = self.choices.below(len(old) + 1)
             new = self.choices.pick([(new,) * len(old), (*old[:at], new, *old[at + 1 :]), old[:at]])
         for index, command in enumerate(self.commands):
-            if command.wires.get(name) == wire and getattr(command, name) == old:
+            if command.wires.get(name) == wire and repr(getattr(command, name)) == repr(old):
                 self.commands[index] = command.replace(**{name: new})
         return None
 
@@ -90,7 +93,7 @@ class Mutant:
                         self.types[name] = inferred
                 command = command.renamed(declared)
                 command.verify()
-                encode(command)
+                encode(command, {})
             except TapeError:
                 continue
             kept.append(command)
@@ -107,17 +110,22 @@ class Mutant:
                     kinds[ref.id] = self._source(ref, ref.id in written)
                     fills += [Full(y=ref, value=1.0)] * (kinds[ref.id] is Kind.TEMPORARY)
             kinds |= {ref.id: Kind.TEMPORARY for ref in command.writes if ref.id not in kinds}
-        raw = b"".join(map(encode, [*fills, *commands]))
+        table = {}
+        raw = b"".join(encode(command, table) for command in [*fills, *commands])
         declared = {name: Declaration(name, *self.types[name], kind) for name, kind in kinds.items()}
         own = {name: tensor for name, tensor in declared.items() if not tensor.kind.persistent}
         state = {name: tensor for name, tensor in declared.items() if tensor.kind.persistent}
         state["runs"] = Declaration("runs", (), INT64, Kind.COUNTER)
         outputs = {name: name for name in written if not self.choices.one_in(3)}
-        program = Program("main", raw, (Section(len(raw), Phase.FORWARD, ""),), own, outputs, counter="runs")
+        program = Program(
+            "main", raw, (Section(len(raw), Phase.FORWARD, ""),), own, outputs, counter="runs", sizes=tuple(table)
+        )
         return TapeData(0, state, {name: self.value(each.ref) for name, each in state.items()}, {"main": program})
 
     def _source(self, ref, is_written):
-        largest = np.prod([max(1.0, 3.0 * abs(a) + abs(b)) for a, b in map(linear_terms, ref.shape)])
+        largest = np.prod(
+            [max(1.0, sum(3.0 ** len(atoms) * abs(n) for atoms, n in terms(size).items())) for size in ref.shape]
+        )
         varies = any(isinstance(size, Size) for size in ref.shape)
         if largest > MOST_STORED or self.choices.one_in(6) or (is_written and varies):
             return Kind.TEMPORARY

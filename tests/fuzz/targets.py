@@ -1,7 +1,6 @@
 """What is fuzzed. Each target takes any bytes, and raises only if it has found a fault."""
 
 import tempfile
-import zlib
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -20,6 +19,7 @@ from tests.conformance.case import Run
 from tests.conformance.guards import replay_poisoned
 from tests.fuzz.choices import REAL, WHOLE, Choices
 from tests.fuzz.mutants import Mutant
+from tests.support import sealed
 
 BATCH = 3
 # A tape may take as long as it likes, so larger ones are only planned.
@@ -28,6 +28,8 @@ ODD_VALUES = (
     *(*WHOLE, 2**64 - 1, *REAL, None, True, b"", b"\xff", [], {}, [[]], {"a": {}}, {b"": 0}, msgpack.ExtType(1, b"")),
     *("", "x", "w", "w_grad", "../../x", "\0", "\x1b[2J", "a" * 70_000, "input", "temporary", "bool", "backward"),
     *(["batch", 1, 0], ["batch", -1, 2], ["batch", 2**62, 0], [0], [2**40, 2**40], [1] * 17, ["metadata"]),
+    *(["size", 0], ["size", 99], ["sizes"], "width", "other", ["//", "width", 0], ["//", 7, ["+", "width", -3]]),
+    *(["*", "width", "width", 2**62], ["max", "width", "batch"], ["scale", "width", 1e18], ["+", "width", -(2**63)]),
 )
 
 
@@ -36,22 +38,13 @@ def small_tape():
     tape = tg.Tape()
     weight = tape.parameter("w", np.ones((2, 1, 2, 2), np.float32))
     with tape.record("main"):
-        features = tg.dropout(tg.conv2d(tape.input("x", ("batch", 1, 3, 3)), weight), 0.5).mean((2, 3))
+        x = tape.input("x", ("batch", 1, 3, "width"))[..., -4:]
+        features = tg.dropout(tg.conv2d(x, weight, stride=(1, 2)), 0.5).mean((2, 3))
         loss = tg.cross_entropy(features, tape.input("y", ("batch",), "int64"))
         loss.backward()
         tg.optim.SGD([weight]).step()
         tape.output("loss", loss)
     return data_of(tape)
-
-
-def sealed(header, chunks=()):
-    """A file of any header, under valid checksums."""
-    checksum = zlib.crc32(header)
-    raw = b"\xa9tapegraph" + b"".join(b"\xce" + each.to_bytes(4) for each in (1, len(header), checksum)) + header
-    for chunk in chunks:
-        checksum = zlib.crc32(chunk, checksum)
-        raw += b"\xc6" + len(chunk).to_bytes(4) + chunk + b"\xce" + checksum.to_bytes(4)
-    return raw
 
 
 def open_header(header):
@@ -66,7 +59,8 @@ def open_header(header):
         tape.save(path)
     for program in data_of(tape).programs.values():
         with suppress(tg.TapeError):
-            make_plan(data_of(tape), program, BATCH, choose_target("cpu", 2))
+            sizes = dict.fromkeys(["batch", *program.size_sources], BATCH)
+            make_plan(data_of(tape), program, sizes, choose_target("cpu", 2))
     return True
 
 
@@ -121,7 +115,7 @@ def _plans(tape):
     try:
         verify_tape(tape)
         targets = (choose_target(device, 2) for device in ("cpu", "cuda"))
-        return [make_plan(tape, tape.programs["main"], BATCH, target) for target in targets]
+        return [make_plan(tape, tape.programs["main"], {"batch": BATCH}, target) for target in targets]
     except tg.TapeError:
         return []
 
@@ -135,7 +129,7 @@ def runs(data):
     flops = sum(command.instruction.flops() for command in made[0].graph.commands)
     if flops > MOST_FLOPS_RUN or made[0].arena_bytes + made[0].packed_bytes > MOST_BYTES_RUN:
         return False
-    scope = Scope(tape, tape.programs["main"], BATCH)
+    scope = Scope(tape, tape.programs["main"], {"batch": BATCH})
     run = Run("main", {name: mutant.value(scope.resolve(name)) for name in tape.programs["main"].inputs}, {})
     with suppress(tg.InputError):
         return any(replay_poisoned(tape_of(tape), [run], replace(choose_target("cpu", 2), guard_bytes=256)))

@@ -13,7 +13,7 @@ import tapegraph as tg
 from tapegraph.files.arrays import read_arrays, write_npz
 from tapegraph.files.header import pack_header
 from tapegraph.opcodes.primitives.nodes import Compute, Reduce
-from tapegraph.opcodes.primitives.windows import Slide
+from tapegraph.opcodes.primitives.windows import WindowAxis
 from tapegraph.runtime.devices import choose_target
 from tapegraph.runtime.plan import make_plan
 from tapegraph.tape import data_of
@@ -23,7 +23,7 @@ from tests.robustness.support import output_of, start_python, tape_of_function
 
 def plan_of(function, shape, device="cpu", batch=1):
     data = data_of(tape_of_function(function, shape))
-    return make_plan(data, data.programs["main"], batch, choose_target(device))
+    return make_plan(data, data.programs["main"], {"batch": batch}, choose_target(device))
 
 
 def test_an_absurd_tensor_is_not_cut_into_millions_of_launches():
@@ -45,7 +45,7 @@ def test_the_taps_that_meet_a_cell_are_those_that_a_search_finds():
     for taps, stride, dilation, before, phase in product(range(1, 8), range(1, 7), range(1, 7), (-3, 0, 4), range(6)):
         cells = [(tap, phase + before - tap * dilation) for tap in range(taps)]
         expected = [(tap, cell // stride) for tap, cell in cells if cell % stride == 0]
-        assert list(Slide(9, 9, taps, stride, dilation, before).meeting(phase)) == expected
+        assert list(WindowAxis(9, 9, taps, stride, dilation, before).taps_of_phase(phase)) == expected
 
 
 def test_going_back_through_long_uneven_bins_is_not_quadratic():

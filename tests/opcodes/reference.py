@@ -12,11 +12,31 @@ PARTS = {"native": "tapegraph's opcodes", "dart": "flutter_ml's opcodes"}
 INTRODUCTION = """\
 # Opcodes
 
-All {count} opcodes. `python -m tests.opcodes.reference` writes this page from the declarations under `opcodes/`, so
-change those and not the page. [format.md](format.md) gives the bytes of a command. Numbers below 4096 belong to the
-Dart package flutter_ml and keep its meanings, [mistakes included](dart.md#known-mistakes).
+This page lists all {count} opcodes, with their operands and meanings. Use it to read the listing of
+`tapegraph inspect`, or with [format.md](format.md) to encode and decode commands. Numbers below 4096 belong to the Dart
+package flutter_ml and keep its meanings, [mistakes included](dart.md#known-mistakes).
 
-Operands are listed in wire order, as `name:kind`. `dx` is the gradient of `x`.
+A command is an opcode's number and then its operands. `a + b` records `ADD_ND`, whose row below gives the number 4200
+and the operands `a:r b:r y:w`. So its command holds the ids of two tensors that it reads, and of one that it writes:
+
+```python
+import tapegraph as tg
+
+tape = tg.Tape()
+with tape.record("add"):
+    tape.output("sum", tape.input("a", (2,)) + tape.input("b", (2,)))
+command = bytes(tape.commands("add"))
+print(int.from_bytes(command[:4], "little"), command[4:])
+```
+
+It prints:
+
+```text
+4200 b'\\x01\\x00a\\x01\\x00b\\x07\\x00t_gpu_0'
+```
+
+Each id follows its length, in two bytes. The tables list operands in the order in which they are encoded, as
+`name:kind`. `dx` is the gradient of `x`.
 
 | Kind | Operand |
 | --- | --- |
@@ -26,6 +46,9 @@ Operands are listed in wire order, as `name:kind`. `dx` is the gradient of `x`.
 | `i32`, `i64`, `f32`, `f64`, `bool` | a number or a flag |
 | `size` | two `i64` values, `a` and `b`, that stand for `a * batch + b` |
 | `list-KIND` | an `i32` count, and then that many of `KIND` |
+
+`python -m tests.opcodes.reference` writes this page from the declarations under `opcodes/`, so change those
+and not the page.
 """
 
 
@@ -44,7 +67,7 @@ def page():
         lines += [f"## {title}", ""]
         for module, members in groupby(kinds, inspect.getmodule):
             lines += [f"### {module.__name__.split('.')[-1].replace('_', ' ').capitalize()}", ""]
-            lines += [module.__doc__.splitlines()[0].replace("``", "`"), ""]
+            lines += [module.__doc__.split("\n\n")[0].strip().replace("``", "`"), ""]
             lines += ["| Number | Name | Operands | Meaning |", "| ---: | --- | --- | --- |", *map(row, members), ""]
     return "\n".join(lines)
 

@@ -3,13 +3,14 @@
 import contextlib
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
 import tapegraph as tg
 from tapegraph.opcodes.dtypes import BOOL, FLOAT64
+from tapegraph.opcodes.instruction import OPCODES
 from tapegraph.opcodes.operands import Role
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.view import allocate
@@ -19,7 +20,9 @@ from tests.support import instructions
 
 SPATIAL = [op.name for op in tg.Op if 4600 <= op < 4800]
 # These take images of any height and width, and read the geometry off them.
-ANY_SIZE = ("ADAPTIVE", "MAX_UNPOOL", "RESIZE", "BIAS")
+ANY_SIZE = ("ADAPTIVE", "MAX_UNPOOL", "RESIZE", "INTERPOLATE", "BIAS")
+# These are recorded only with free sizes, and have the operands of another.
+LIKE = {"PAD_BY_SIZES": "PAD", "INTERPOLATE": "RESIZE"}
 
 
 def recorded_tape():
@@ -39,6 +42,17 @@ def recorded_tape():
             tg.pad(x, (2, 1, 1, -1), "reflect"),
             tg.interpolate(x, scale_factor=1.5, mode="bilinear"),
         ]
+        volume, kernel = (
+            tape.input(*each, requires_grad=True) for each in (("v", (2, 4, 4, 5, 3)), ("k", (4, 2, 2, 3, 2)))
+        )
+        results += [
+            tg.conv3d(volume, kernel, b, padding=1, groups=2),
+            tg.conv_transpose3d(volume, kernel, b, stride=2, output_padding=1, groups=2),
+            tg.max_pool3d(volume, 2, 1),
+            tg.avg_pool3d(volume, 3, 1, 1, count_include_pad=False),
+            tg.adaptive_avg_pool3d(volume, 2),
+            tg.adaptive_max_pool3d(volume, 2),
+        ]
         for result in results:
             result.backward()
     return tape
@@ -46,6 +60,8 @@ def recorded_tape():
 
 @cache
 def command_named(name):
+    if (forward := name.removesuffix("_BACKWARD")) in LIKE:
+        return OPCODES[tg.Op[name]](**vars(command_named(name.replace(forward, LIKE[forward]))))
     return next(command for command in instructions(recorded_tape(), "main") if command.name == name)
 
 
@@ -57,7 +73,7 @@ def misfits(command):
     """The command with one tensor changed in a way that cannot be right."""
     for name, ref in command.named_refs(*Role):
         axes = range(ref.rank)[: 2 if command.name.startswith(ANY_SIZE) else None]
-        if (command.name, name) == ("BIAS_BACKWARD", "dy"):
+        if command.name.startswith("BIAS") and name == "dy":
             axes = [1]
         changed = [resized(ref, axis, ref.shape[axis] + step) for axis in axes for step in (-1, 1)]
         changed += [replace(ref, shape=shape) for shape in ((), ref.shape[1:], (*ref.shape, 1))]
@@ -105,8 +121,7 @@ def test_whatever_is_accepted_stays_inside_its_tensors(name):
             continue
         emit = Lowering({ref.id: allocate(ref.sizes, ref.dtype) for ref in command.reads}, 0, None)
         emit.commands = (0,)
-        command.lower(emit)
-        emit.finish_command()
+        emit.command(command, [ref.id for ref in command.writes], partial(command.lower, emit))
         assert [emit.values[ref.id].shape for ref in command.writes] == [ref.sizes for ref in command.writes]
 
 

@@ -1,7 +1,7 @@
 """Files are untrusted: whatever one operand of a command is changed to, it is refused or it can be lowered."""
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -30,7 +30,10 @@ def examples():
     """For each opcode, the last command that the conformance cases record."""
     tapes = [data_of(case.make("float64")[0]) for case in CASES]
     commands = [
-        each for data in tapes for program in data.programs.values() for each in verify_program(data, program, 3)
+        each
+        for data in tapes
+        for program in data.programs.values()
+        for each in verify_program(data, program, dict.fromkeys(program.size_sources, 4) | {"batch": 3}).commands
     ]
     return {type(command.instruction): command.instruction for command in commands}
 
@@ -73,8 +76,7 @@ def test_what_is_verified_can_be_lowered(kind):
             continue
         emit = Lowering({ref.id: allocate(ref.sizes, ref.dtype) for ref in command.reads}, 0, allocate((), INT64))
         emit.commands = (0,)
-        command.lower(emit)
-        emit.finish_command()
+        emit.command(command, [ref.id for ref in command.writes], partial(command.lower, emit))
         assert [(emit.read(ref).shape, emit.read(ref).dtype) for ref in command.writes] == [
             ref.type for ref in command.writes
         ], vars(command)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
+from tapegraph.runtime import kept_plans
 from tapegraph.runtime.devices import choose_target
 from tapegraph.runtime.plan import make_plan
 from tapegraph.tape import data_of
@@ -54,7 +55,7 @@ def calls_by_stage(step, count, path):
         counted("update", tg.optim.SGD(tape.parameters()).step)
     counted("save", lambda: tape.save(path))
     data = data_of(counted("load", lambda: tg.load(path)))
-    counted("plan", lambda: make_plan(data, data.programs["main"], 2, choose_target("cpu")))
+    counted("plan", lambda: make_plan(data, data.programs["main"], {"batch": 2}, choose_target("cpu")))
     return calls
 
 
@@ -91,7 +92,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="memory is read fr
 
 @on_linux
 @pytest.mark.parametrize("batches", [[2] * 100_000, range(540, 40, -1), range(41, 541)], ids=["steps", "down", "up"])
-def test_many_steps_and_many_batch_sizes_leave_memory_flat(batches):
+def test_many_steps_and_many_batch_sizes_leave_memory_flat(batches, monkeypatch):
+    monkeypatch.setattr(kept_plans, "MAX_BYTES", 400_000)
     rows = np.ones((540, 4), np.float32)
     with tg.Session(counting_tape(), "cpu") as session:
         for batch in range(540, 0, -13):

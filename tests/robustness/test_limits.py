@@ -14,9 +14,8 @@ from tapegraph.opcodes.codec import count_commands
 from tapegraph.opcodes.tape_data import Phase, Section
 from tapegraph.tape import data_of
 from tests.conformance.test_conformance import CASES
-from tests.fuzz.targets import sealed
 from tests.robustness.support import counting_tape, output_of, start_python, tape_of_function
-from tests.support import instructions
+from tests.support import instructions, sealed
 
 CAPPED = """
 import json, resource, sys

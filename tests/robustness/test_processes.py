@@ -81,15 +81,15 @@ def test_a_child_process_takes_a_tape_after_its_parent_has_run(method):
 def test_a_fork_during_another_threads_run_neither_hangs_nor_sees_half_a_step(program, outcome, tmp_path):
     session, inside, forked = tg.Session(counting_tape(), "cpu"), threading.Event(), threading.Event()
     session.run(program, {"x": ROWS[:1] * 0})
-    plans = executor_of(session)._plans
-    ((key, (plan, replay)),) = plans.items()
+    (kept,) = executor_of(session)._plans
+    replay = kept.replay
 
     def paused(inputs):
         inside.set()
         forked.wait()
         return replay(inputs)
 
-    plans[key], paused.close = (plan, paused), replay.close
+    kept.replay, paused.close = paused, replay.close
     with session, ThreadPoolExecutor(1) as pool:
         pool.submit(session.run, program, {"x": ROWS[:1] * 0})
         inside.wait()

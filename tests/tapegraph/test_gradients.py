@@ -84,7 +84,8 @@ def test_step_consumes_gradients_and_skips_parameters_without(tape, run):
         (a * 2).backward()
         optimizer.step()
         assert a.grad is None
-        optimizer.step()
+        with pytest.warns(UserWarning, match="no parameter has a gradient"):
+            optimizer.step()
         (a * 100).backward()
         optimizer.zero_grad()
         (a * 3).backward()
@@ -116,6 +117,16 @@ def test_overwriting_what_it_does_not_need_is_allowed(tape, run):
         w.copy_(-9)
         y.backward()
     assert run(keep=["w_grad"]) == {"w_grad": 1}
+
+
+def test_a_value_that_was_overwritten_unread_gets_no_gradient(tape, run):
+    first, second = (tape.parameter(name, np.full((1, 1, 1, 1), 2, np.float32)) for name in ("first", "second"))
+    with tape.record("main"):
+        x = tape.input("x", (1, 1, 1, 1))
+        y = tg.conv2d(x, first)
+        tg.conv2d(x, second, out=y).backward()
+        assert first.grad is None
+    assert run(keep=["second_grad"], x=[[[[3]]]]) == {"second_grad": [[[[3]]]]}
 
 
 def test_a_long_chain_needs_no_recursion(tape):

@@ -54,6 +54,9 @@ PROBABILITIES, LABELS, WEIGHTS = np.linspace(0.1, 0.9, 12).reshape(4, 3), [2, 0,
 LOSSES = {
     "MSELoss": (PROBABILITIES[::-1], (), {}),
     "L1Loss": (PROBABILITIES[::-1], (), {}),
+    "HuberLoss": (PROBABILITIES[::-1], (), {"delta": 0.3}),
+    "SmoothL1Loss": (PROBABILITIES[::-1], (), {"beta": 0.3}),
+    "KLDivLoss": (PROBABILITIES[::-1], (), {"log_target": True}),
     "BCELoss": (PROBABILITIES[::-1], ("weight",), {}),
     "BCEWithLogitsLoss": (PROBABILITIES[::-1], ("weight", "pos_weight"), {}),
     "NLLLoss": (LABELS, ("weight",), {"ignore_index": 1}),
@@ -61,6 +64,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:reduction. .mean. divides")
 @pytest.mark.parametrize("plain", [True, False], ids=["defaults", "settings"])
 @pytest.mark.parametrize("name", LOSSES)
 def test_loss_layers_agree_with_pytorch(torch, name, plain):

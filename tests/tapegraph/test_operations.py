@@ -265,6 +265,11 @@ case(
     *[np.array([0, 0, 1, 1.0]), np.array([0, 1, 0, 1.0])],
 )
 case(
+    "the gradient of binary_cross_entropy where a certainty is right",
+    lambda m, x, y: m.binary_cross_entropy(x, y.detach()),
+    *[np.array([0, 0.25, 1]), np.array([0, 1, 1.0])],
+)
+case(
     "weighted binary cross-entropies",
     lambda m, x, y, w, p: (
         m.binary_cross_entropy(x, y, w.detach()),

@@ -14,7 +14,9 @@ OPTIMIZERS = [
     ("Adam", {}),
     ("Adam", {"lr": 0.1, "amsgrad": True, "weight_decay": 0.1, "maximize": True}),
     ("AdamW", {}),
+    ("AdamW", {"lr": 0.1, "betas": (0.5, 0.6), "eps": 0.01, "weight_decay": 0.2, "amsgrad": True, "maximize": True}),
     ("RMSprop", {}),
+    ("RMSprop", {"lr": 0.1, "alpha": 0.7, "eps": 0.01, "weight_decay": 0.2, "maximize": True}),
     ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1}),
 ]
 
@@ -52,7 +54,8 @@ def test_the_same_kind_and_name_reuses_its_tensors_and_another_clashes(tape):
     with pytest.raises(tg.TapeError, match=r"'lr' is taken.*name="):
         record("third", tg.optim.SGD)
     with tape.record("both"):
-        tg.optim.Adam([w], lr=0.5).step()
+        with pytest.warns(UserWarning, match="no parameter has a gradient"):
+            tg.optim.Adam([w], lr=0.5).step()
         with pytest.raises(tg.TapeError, match="its own name="):
             tg.optim.Adam([other]).step()
     session = tg.Session(tape, "reference")
@@ -172,8 +175,39 @@ def test_a_gan_step_matches_pytorch(torch, tape, device, dtype):
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [(tg.nn.ReLU(), r"model\.parameters\(\), not ReLU"), ([{"params": []}], "no parameter groups")],
+    [
+        (tg.nn.ReLU(), r"model\.parameters\(\), not ReLU"),
+        ([{"params": []}], "no parameters"),
+        ({"params": []}, "in brackets"),
+        ([{"params": []}, {"lr": 1}], "group 1 must be a dict with the key 'params'"),
+        ([{"params": [], "weight_dekay": 1}], "group 0 has 'weight_dekay'; the settings are 'lr'"),
+        ([{"params": [], "betas": (2, 0)}], "betas must be"),
+    ],
 )
-def test_a_module_or_pytorchs_groups_are_explained(given, message):
+def test_a_module_or_a_bad_group_is_explained(given, message):
     with pytest.raises(tg.TapeError, match=message):
         tg.optim.Adam(given)
+
+
+@pytest.mark.parametrize(("kind", "settings"), OPTIMIZERS[1::2], ids=str)
+def test_each_group_has_its_own_settings(torch, tape, kind, settings):
+    *starts, x = draw([(3,)] * 4)
+    ours = [tape.parameter(f"w{number}", start) for number, start in enumerate(starts)]
+    theirs = [torch.tensor(start, requires_grad=True) for start in starts]
+
+    def optimizer(m, w):
+        groups = [{"params": iter(w[:2]), "name": "trunk"}, {"params": []}, {"params": w[2], **settings}]
+        return getattr(m.optim, kind)(groups, lr=0.03, weight_decay=0.5)
+
+    with tape.record("train"):
+        (tape.input("x", (3,), "float64") * ours[0] * ours[1] * ours[2]).backward()
+        optimizer(tg, ours).step()
+    session, peer = tg.Session(tape, "reference"), optimizer(torch, theirs)
+    for _ in range(3):
+        session.run("train", {"x": x})
+        peer.zero_grad()
+        (torch.tensor(x) * theirs[0] * theirs[1] * theirs[2]).sum().backward()
+        peer.step()
+    assert [session.read(name) for name in ("lr", "lr.1", "lr.2")] == [group["lr"] for group in peer.param_groups]
+    for number, expected in enumerate(theirs):
+        assert relative_error(session.read(f"w{number}"), expected.detach()) < TOLERANCE["float64"]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
-from tapegraph.runtime.dead_code import drop_dead_code
-from tapegraph.runtime.fusion import fuse
+from tapegraph.runtime import plan
+from tapegraph.runtime.devices import Target
 from tapegraph.runtime.graph import lower_program
 from tapegraph.tape import data_of
 
@@ -27,9 +27,10 @@ def passes(function, backward=False):
             y.backward(tape.input("dy", y.shape))
             for each in (x, *tape.parameters()):
                 tape.output(each.id, each.grad)
-    graph = lower_program(data_of(tape), data_of(tape).programs["main"], 1)
-    nodes = drop_dead_code(fuse(drop_dead_code(graph.nodes, graph.roots), graph.roots, graph.commands), graph.roots)
-    return [node for node in nodes if max(each.count for each in (*node.reads, *node.writes)) >= np.prod(SHAPE)]
+    graph = lower_program(data_of(tape), data_of(tape).programs["main"], {"batch": 1})
+    for _, rewrite in plan.passes(Target("cpu")):
+        rewrite(graph)
+    return [node for node in graph.nodes if max(each.count for each in (*node.reads, *node.writes)) >= np.prod(SHAPE)]
 
 
 def kernels(nodes):

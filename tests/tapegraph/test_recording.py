@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
-from tapegraph.runtime.verifier import verify_program
+from tapegraph.runtime.verifier import decoded
 from tapegraph.tape import data_of
 from tests.support import instructions
 
@@ -107,7 +107,7 @@ def test_scopes_label_commands_and_their_gradients(tape):
             y = tg.relu(w)
         y.backward()
     data = data_of(tape)
-    labels = [(c.instruction.name, c.phase, c.scope) for c in verify_program(data, data.programs["main"])]
+    labels = [(c.instruction.name, c.phase, c.scope) for c in decoded(data, data.programs["main"]).commands]
     assert labels == [
         ("RELU_ND", "forward", "block/inner"),
         ("FILL", "backward", ""),
@@ -254,15 +254,11 @@ def test_sizes_that_hold_the_batch_go_wherever_a_size_does(tape, run):
 @pytest.mark.parametrize(
     "misuse",
     [
-        lambda n: n // 2,
         lambda n: n / 2,
         lambda n: 1 / n,
-        lambda n: n % 2,
-        lambda n: 8 // n,
         lambda n: n * 0.5,
         lambda n: n > 1,
         lambda n: n**0.5,
-        lambda n: tg.zeros(n * n),
         range,
         float,
     ],

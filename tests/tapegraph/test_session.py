@@ -68,6 +68,11 @@ def test_keep_returns_results_gradients_and_state(tape, run):
         run(keep=["nothing"])
 
 
+def test_each_run_keeps_what_it_asks_for(session):
+    for keep in (["x"], ["w_grad"], [], ["x", "w_grad"]):
+        assert list(session.run("train", GOOD, keep)) == ["loss", "w", *keep]
+
+
 def test_a_saved_session_goes_on_as_the_original_does(session, host_device, tmp_path):
     batch = {"x": np.arange(60).reshape(30, 2) / 60, "y": np.arange(30) % 2}
     session.run("train", batch)
@@ -114,6 +119,18 @@ def test_an_index_out_of_range_fails_the_run_and_changes_nothing(tape, device, l
     with tg.Session(tape, device) as session:
         with pytest.raises(tg.InputError, match=rf"holds {position} at \[1.*out of range"):
             session.run("main", {"i": [0, position]})
+        assert (session.read("w") == 1).all()
+
+
+@pytest.mark.parametrize("bad", ["first", "second", "third"])
+def test_any_one_of_several_bad_indices_keeps_the_state(tape, host_device, bad):
+    w, names = tape.parameter("w", np.ones((3, 2), np.float32)), ("first", "second", "third")
+    with tape.record("main"):
+        sum(tg.embedding(tape.input(name, (2,), "int64"), w) for name in names).backward()
+        tg.optim.SGD([w]).step()
+    with tg.Session(tape, host_device) as session:
+        with pytest.raises(tg.InputError, match=f"'{bad}' holds 3"):
+            session.run("main", dict.fromkeys(names, (0, 1)) | {bad: (0, 3)})
         assert (session.read("w") == 1).all()
 
 

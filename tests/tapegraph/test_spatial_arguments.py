@@ -72,7 +72,7 @@ REFUSED = [
     (lambda x: tg.interpolate(x, 3, 2.0), [X], "either size or scale_factor, but got 3 and 2.0"),
     (lambda x: tg.interpolate(x, scale_factor=0.1), [X], "at least 1, not (0, 0)"),
     (lambda x: tg.interpolate(x, scale_factor=float("nan")), [X], "a positive number, not nan"),
-    (lambda x: tg.interpolate(x, 3, mode="bicubic"), [X], "'bilinear', not 'bicubic'"),
+    (lambda x: tg.interpolate(x, 3, mode="cubic"), [X], "'area', not 'cubic'"),
     (lambda x: tg.interpolate(x, 3, mode="linear"), [X], "has 4 axes, but the mode 'linear' needs 2 or 3"),
     (lambda x: tg.interpolate(x, 3, align_corners=True), [X], "not with 'nearest'"),
 ]

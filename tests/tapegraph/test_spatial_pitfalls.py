@@ -157,7 +157,7 @@ def test_unfold_past_two_billion_elements_has_an_exact_plan(device):
     with tape.record("main"):
         tape.output("patches", tg.unfold(tape.input("x", (1, 32, 2800, 2800)), 3, padding=1))
     data, count = data_of(tape), 32 * 9 * 2800 * 2800
-    plan = make_plan(data, data.programs["main"], 1, choose_target(device))
+    plan = make_plan(data, data.programs["main"], {"batch": 1}, choose_target(device))
     assert plan.graph.results["patches"].buffer.count == count > 2**31
     assert 4 * count < plan.arena_bytes < 4 * count * 1.25
 
@@ -185,11 +185,11 @@ def test_bias_residual_and_activation_fuse_into_the_convolution(device, convolve
         x = tape.input("x", (2, 8, 8, 8)[: 2 + dims])
         tape.output("y", tg.relu(convolve(x, w, b, padding=1, layout=layout) + x))
     data = data_of(tape)
-    plan = make_plan(data, data.programs["main"], 1, replace(choose_target(device), fuse=True))
+    plan = make_plan(data, data.programs["main"], {"batch": 1}, replace(choose_target(device), fuse=True))
     (fused,) = [node for node in plan.graph.nodes if isinstance(node, Compute) and isinstance(node.core, Convolve)]
     served = [plan.graph.commands[index].instruction.name for index in fused.commands]
     assert {"ADD_ND", "RELU_ND"} < set(served)
-    assert plan.graph.homes["b"] in fused.map.reads
+    assert plan.graph.persistent["b"] in fused.map.reads
     # Whatever else runs only moves data between layouts.
     others = [node.map.formula.terms for node in plan.graph.nodes if node is not fused]
     assert {term.operation for terms in others for term in terms} <= {"load"}

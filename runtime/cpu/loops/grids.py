@@ -1,4 +1,4 @@
-"""Walks strided operands, and the kernel that does nothing else."""
+"""Finds the addresses of strided operands, and holds the kernel of a map, which does little else."""
 
 from tapegraph.runtime.cpu.arguments import MAX_OPERANDS, Blocks, Grid, MapArguments
 from tapegraph.runtime.cpu.loops.native import call, divide, inline, read, stack, words
@@ -24,7 +24,7 @@ def locate(axes: int, index: int, operands: int, origins: int, addresses: int) -
 
 @inline
 def place_block(address: int, task: int) -> tuple[int, int, int, int, int]:
-    """Which rectangle a task belongs to, then its block's top, height, left and width."""
+    """The rectangle that a task belongs to, then its block's top, height, left and width."""
     blocks = read(Blocks, address)
     if blocks.by_columns:
         rest, down = divide(task, blocks.row_blocks)
@@ -44,7 +44,7 @@ def place_block(address: int, task: int) -> tuple[int, int, int, int, int]:
 
 @inline
 def share(count: int, part: int, parts: int) -> tuple[int, int]:
-    """One of several near-equal pieces of ``range(count)``."""
+    """The start and end of one of several near-equal pieces of ``range(count)``."""
     return divide(count * part, parts)[0], divide(count * (part + 1), parts)[0]
 
 

@@ -153,4 +153,7 @@ def pause(_: Any) -> Any:
 
 @_intrinsic
 def yield_core(_: Any) -> Any:
-    return types.int32(), lambda context, builder, signature, a: _call_by_name(builder, "sched_yield", HALF_WORD)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _call_by_name(builder, "SwitchToThread" if "windows" in builder.module.triple else "sched_yield", HALF_WORD)
+
+    return types.void(), generate

@@ -1,4 +1,8 @@
-"""The kernel of every matrix product and direct convolution."""
+"""The kernel of every matrix product and direct convolution.
+
+A task computes one block of the result. It lists the offsets of the block's rows and the runs of the depth, so that the
+micro-kernel needs to know nothing of layouts. With padding, each row also gets a mask of the runs inside the image.
+"""
 
 from tapegraph.runtime.cpu.arguments import (
     BLOCK_BYTES,
@@ -59,7 +63,7 @@ def one_run(depth: int, left_step: int, right_step: int, length: int) -> None:
 
 @inline
 def _list_rows(axes: int, top: int, height: int, origins: int, rows: int) -> None:
-    """Four lists: each row's offset, room for its mask, and its row and column in the image."""
+    """Fill four lists: each row's offset, room for its mask, and its row and column in the image."""
     row, table, steps, place = 0, words(rows), words(axes + 16), stack(32)
     while row < height:
         run = min(height - row, locate(axes, top + row, 4, origins, place))
@@ -72,7 +76,7 @@ def _list_rows(axes: int, top: int, height: int, origins: int, rows: int) -> Non
 
 @inline
 def _list_runs(axes: int, start: int, stop: int, padding: int, depth: int) -> int:
-    """Returns where it stopped, which is early if there is no room for more runs."""
+    """List the runs of the depth from ``start`` on. Returns where it stopped: early, if there is no room for more."""
     runs, size, origins = 0, words(axes)[1], stack(32)
     write(origins, (0, 0, 0, 0))
     while start < stop and runs < MAX_RUNS:

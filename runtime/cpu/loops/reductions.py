@@ -6,7 +6,7 @@ from tapegraph.runtime.cpu.loops.native import call, read, stack, words
 
 
 def reduce_block(address: int, task: int, thread: int) -> None:
-    """The source's column strides follow its addresses."""
+    """Reduce one part of the depth for one block. The source's column strides follow its addresses in memory."""
     arguments = read(ReduceArguments, address)
     source, blocks = read(Grid, arguments.source), read(Blocks, arguments.blocks)
     part, top, height, left, width = place_block(arguments.blocks, task)

@@ -1,4 +1,8 @@
-"""Winograd kernels. A task takes its tiles through every stage while they are in its cache."""
+"""Winograd kernels. A task takes its tiles through every stage while they are in its cache.
+
+The transforms mix all cells of a tile, so an output whose own window is all zeros would get the rounding errors of its
+neighbours, which a ReLU's gradient or a square root magnifies. Such "blank" outputs are found, and set to zero.
+"""
 
 from tapegraph.runtime.cpu.arguments import (
     MAX_BLOCK_ROWS,
@@ -19,11 +23,15 @@ CELLS_BYTES, ROWS_BYTES = 8 * 36, 8 * MAX_BLOCK_ROWS
 STAGED_TILES, STAGE_PITCH = 4, 256
 STAGE_ROW_BYTES = 4 * STAGED_TILES * STAGE_PITCH
 STAGE_BYTES = 4 * STAGE_ROW_BYTES
+# The bits of two float32 in a word, without their signs.
+MAGNITUDES = 0x7FFFFFFF7FFFFFFF
+# A mask has a byte for each row of a tile, and a bit for each cell. These are the cells of the first window.
+WINDOW = 0x070707
 
 
 @inline
 def _place_tile(address: int, tile: int) -> tuple[int, int, int, int]:
-    """Its image, its first output's row and column, and how many tiles remain in its row."""
+    """A tile's image, its first output's row and column, and how many tiles remain in its row."""
     grid = read(TileGrid, address)
     rest, across = divide(tile, grid.across)
     rest, column_phase = divide(rest, grid.column_dilation)
@@ -40,6 +48,46 @@ def _list_multiples(table: int, count: int, start: int, step: int) -> None:
 
 
 @inline
+def _is_zero(pixel: int, channels: int) -> bool:
+    """Whether all its channels, of which there are at least eight, are zero. Mostly the first few decide."""
+    start = 0
+    while start < channels:
+        eight = words(pixel + 4 * min(start, channels - 8))
+        if (eight[0] | eight[1] | eight[2] | eight[3]) & MAGNITUDES:
+            return False
+        start += 8
+    return True
+
+
+@inline
+def _blank_outputs(cells: int, corner: int, side: int, channels: int) -> int:
+    """A mask of the tile's outputs whose windows are all zeros."""
+    # Every window holds one of the four cells in the middle.
+    middle, is_suspect = (side >> 1) - 1, False
+    for cell in range(4):
+        is_suspect |= _is_zero(corner + words(cells)[(middle + (cell >> 1)) * side + middle + (cell & 1)], channels)
+    nonzero, blank = 0, 0
+    if is_suspect:
+        for i in range(side):
+            for j in range(side):
+                nonzero |= (not _is_zero(corner + words(cells)[i * side + j], channels)) << (8 * i + j)
+        for i in range(side - 2):
+            for j in range(side - 2):
+                blank |= (nonzero & (WINDOW << (8 * i + j)) == 0) << (8 * i + j)
+    # A tile of nothing but zeros needs no help, and keeps the NaN that a NaN among the weights gives it.
+    return blank if nonzero else 0
+
+
+@inline
+def _clear_outputs(target: int, blank: int, step: int, filters: int) -> None:
+    for i in range(step):
+        for j in range(step):
+            if blank >> (8 * i + j) & 1:
+                for pair in range(filters + 1 >> 1):
+                    words(target + i * STAGE_ROW_BYTES + j * STAGE_PITCH)[pair] = 0
+
+
+@inline
 def _transform_tiles(
     source: int,
     tile_grid: int,
@@ -50,8 +98,12 @@ def _transform_tiles(
     scratch: int,
     target: int,
     side: int,
+    blanks: int,
 ) -> None:
-    """The scratch memory begins with a row of zeros, which stands in for every cell outside the image."""
+    """Transform tiles into the planes, and list each one's blank outputs at ``blanks``, unless that is 0.
+
+    A row of zeros at the start of the scratch memory stands in for cells outside the image.
+    """
     image, grid, planes = read(TiledImage, source), read(TileGrid, tile_grid), read(Planes, target)
     cells = stack(CELLS_BYTES)
     for cell in range(channels + 1 >> 1):
@@ -60,8 +112,9 @@ def _transform_tiles(
     for tile in range(count):
         number, top, left, _ = _place_tile(tile_grid, first + tile)
         top, left = top - image.rows_before, left - image.columns_before
-        corner = image.address + number * image.image_stride + top * image.row_stride + left * image.column_stride
-        corner += 4 * channel
+        number, slice_ = divide(number, image.slices)
+        corner = image.address + number * image.image_stride + slice_ * image.slice_stride
+        corner += top * image.row_stride + left * image.column_stride + 4 * channel
         bottom, right = top + (image.side - 1) * grid.row_dilation, left + (image.side - 1) * grid.column_dilation
         inside = top >= 0 and left >= 0 and bottom < image.height and right < image.width
         if not (inside and listed_inside):
@@ -75,10 +128,12 @@ def _transform_tiles(
         listed_inside = inside
         start = scratch + planes.offset + tile * planes.pitch
         call(image.transform, (cells, corner, channels, start, side * planes.plane_stride, planes.plane_stride, ahead))
+        if blanks:
+            words(blanks)[tile] = _blank_outputs(cells, corner, side, channels)
 
 
 @inline
-def _finish_tiles(address: int, cells: int, first: int, count: int, filter_: int, filters: int) -> None:
+def _finish_tiles(address: int, cells: int, blanks: int, first: int, count: int, filter_: int, filters: int) -> None:
     arguments = read(WinogradArguments, address)
     grid, pitch, stage = read(TileGrid, arguments.grid), read(Planes, arguments.products).pitch, stack(STAGE_BYTES)
     done = 0
@@ -91,6 +146,8 @@ def _finish_tiles(address: int, cells: int, first: int, count: int, filter_: int
                 arguments.untransform,
                 (cells, (done + tile) * pitch, filters, target, STAGE_ROW_BYTES, STAGE_PITCH, pitch),
             )
+            if words(blanks)[done + tile]:
+                _clear_outputs(target, words(blanks)[done + tile], grid.step, filters)
         outputs = min(
             run * grid.step, divide(arguments.width - left + grid.column_dilation - 1, grid.column_dilation)[0]
         )
@@ -110,10 +167,10 @@ def convolve_block(address: int, task: int, thread: int) -> None:
     panel_width, side = read(Tiling, arguments.tiling).columns, read(TiledImage, arguments.image).side
     _, first, count, left, width = place_block(arguments.blocks, task)
     scratch = arguments.scratch + thread * arguments.scratch_stride
+    rows, cells, depth, blanks = stack(ROWS_BYTES), stack(CELLS_BYTES), stack(RUNS_BYTES), stack(ROWS_BYTES)
     _transform_tiles(
-        arguments.image, arguments.grid, first, count, 0, arguments.channels, scratch, arguments.inputs, side
+        arguments.image, arguments.grid, first, count, 0, arguments.channels, scratch, arguments.inputs, side, blanks
     )
-    rows, cells, depth = stack(ROWS_BYTES), stack(CELLS_BYTES), stack(RUNS_BYTES)
     _list_multiples(rows, count, 0, inputs.pitch)
     _list_multiples(cells, side * side, scratch + products.offset, products.plane_stride)
     one_run(depth, 4, 4 * panel_width, arguments.channels)
@@ -128,7 +185,7 @@ def convolve_block(address: int, task: int, thread: int) -> None:
                 arguments.tiling, a, rows, count, filters, used, depth, block, products.pitch, 0, following, 0
             )
             filters = following
-        _finish_tiles(address, cells, first, count, left + column, used)
+        _finish_tiles(address, cells, blanks, first, count, left + column, used)
         column += panel_width
 
 
@@ -149,9 +206,9 @@ def weight_block(address: int, task: int, thread: int) -> None:
     first = start
     while first < stop:
         count, adds = min(arguments.block_tiles, stop - first), first > start
-        _transform_tiles(arguments.image, arguments.grid, first, count, top, height, scratch, arguments.inputs, side)
+        _transform_tiles(arguments.image, arguments.grid, first, count, top, height, scratch, arguments.inputs, side, 0)
         _transform_tiles(
-            arguments.gradient, arguments.grid, first, count, left, width, scratch, arguments.gradients, side
+            arguments.gradient, arguments.grid, first, count, left, width, scratch, arguments.gradients, side, 0
         )
         one_run(depth, inputs.pitch, gradients.pitch, count)
         for plane in range(side * side):

@@ -1,11 +1,17 @@
-"""Matrix products and direct convolutions."""
+"""Matrix products and direct convolutions, blocked for the caches.
+
+Of the ways to see a contraction as batches, rows, columns and depth, the cheapest is chosen. The right operand is
+packed into panels if that pays. The result is divided into blocks, one for each task, and a long depth into parts
+whose sums a second step adds in a fixed order. A "run" is a stretch of the depth along which all strides are constant.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tapegraph.opcodes.primitives.expr import ARITHMETIC, COMPARISONS
-from tapegraph.opcodes.primitives.formula import Map, flatten
-from tapegraph.opcodes.primitives.nodes import Combine, Contract, Reduce
+from tapegraph.opcodes.primitives.formula import Map
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.view import Axis, coalesce
 from tapegraph.opcodes.sizes import ceil_div
 from tapegraph.runtime.cpu.arguments import (
     BLOCK_BYTES,
@@ -28,37 +34,37 @@ from tapegraph.runtime.cpu.steps.arrangements import (
     Arrangement,
     arrangements,
 )
-from tapegraph.runtime.cpu.steps.axes import Axis, axes_table, even_block, extent, merged, origins
-from tapegraph.runtime.cpu.steps.padding import Coordinate, unpadded
+from tapegraph.runtime.cpu.steps.axes import axes_table, even_block, extent, origins
 from tapegraph.runtime.cpu.steps.panels import pack_panels
-from tapegraph.runtime.cpu.steps.reductions import Ending, Reduction, add_reduction
+from tapegraph.runtime.cpu.steps.reductions import EpiloguePlan, Reduction, add_reduction
 from tapegraph.runtime.cpu.steps.schedule import Schedule, blocks_of
 from tapegraph.runtime.cpu.steps.tiling import tiling_of
+from tapegraph.runtime.implicit_gemm import Bound, Gemm
 
-# A block's piece of each operand stays in the second-level cache.
+# A block's limits, such that its piece of each operand stays in the second-level cache.
 BLOCK_DEPTH, BLOCK_COLUMNS = 384, 128
 # Longer sums are split, which bounds both their rounding error and the data that all tasks of a part go through.
 PART_DEPTH = 16384
+# An epilogue is applied in registers only for so many results, and only if it is this short and plain.
 MANY_RESULTS, MAX_PLAIN_TERMS = 4096, 14
 PLAIN_OPERATIONS = ("core", "load", "constant", "literal", "where", *ARITHMETIC, *COMPARISONS)
-# Many small products, such as the taps of a gradient, may share operands, which then should stay in the cache.
+# A shorter part, for many small products that share operands (a gradient's taps), so that those stay in the cache.
 CACHED_PART_DEPTH = 1024
 
 
-def add_contraction(
-    schedule: Schedule, core: Contract, epilogue: Map, padding: Sequence[Coordinate] | None = None
-) -> None:
-    coordinates = padding or unpadded(core.a.shape)
-    choices = arrangements(schedule, core, epilogue, coordinates, padding is not None)
+def add_product(schedule: Schedule, gemm: Gemm, is_matrix: bool = False) -> None:
+    is_padded, epilogue = bool(gemm.bounds), gemm.epilogue
+    bounds = gemm.bounds or (Bound.always(gemm.a.shape),) * 2
+    choices = arrangements(schedule, replace(gemm, bounds=bounds), is_padded, is_matrix)
     best = min(choices, key=lambda each: each.cycles, default=None)
-    if padding is None:
+    if not is_padded:
         # Dot products and matrix-vector products reuse nothing, so they are plain reductions.
-        reduction = Reduce(Combine.SUM, flatten([core.a * core.b], core.a.shape))
+        reduction = gemm.as_reduction()
         if best is None or Reduction(reduction, epilogue, schedule.machine.formula_lanes).cycles < best.cycles:
             add_reduction(schedule, reduction, epilogue)
             return
     assert best is not None
-    _add_product(schedule, best, epilogue, coordinates, padding is not None)
+    _add_tiled(schedule, best, epilogue, bounds, is_padded)
 
 
 def _with_right(axes: Sequence[Axis], strides: Sequence[int]) -> list[Axis]:
@@ -82,20 +88,18 @@ def _packed(schedule: Schedule, plan: Arrangement) -> tuple[Arrangement, int]:
     return replace(plan, right=right, batch=batch, depth=depth, column=column), width * outer if by_column else outer
 
 
-def _add_product(
-    schedule: Schedule, plan: Arrangement, epilogue: Map, coordinates: Sequence[Coordinate], padded: bool
-) -> None:
+def _add_tiled(schedule: Schedule, plan: Arrangement, epilogue: Map, bounds: Sequence[Bound], padded: bool) -> None:
     plan, panel_stride = _packed(schedule, plan)
     choice, dtype = plan.choice, plan.left.dtype
-    tracked = plan.left, plan.right, *(coordinate.positions for coordinate in coordinates)
+    tracked = plan.left, plan.right, *(bound.coordinate for bound in bounds)
     blocks, parts = _divide(schedule, plan)
     result_axes = [axis.of(EPILOGUE) for axis in (*plan.batch, *plan.rows, plan.column)]
-    ending = Ending(schedule, epilogue, result_axes, parts, dtype)
+    output = EpiloguePlan(schedule, epilogue, result_axes, parts, dtype)
     # Tiles store whole vectors.
     fills_vectors = choice.tile.along is Lanes.DEPTH or plan.column.size % choice.tile.lanes == 0
-    results, results_pitch = ending.matrix if ending.matrix and fills_vectors else (0, 0)
+    results, results_pitch = output.matrix if output.matrix and fills_vectors else (0, 0)
     in_tiles = parts == 1 and isinstance(results, int) and _suits_tiles(plan, epilogue, result_axes)
-    padding = _padding(plan, coordinates) if padded else None
+    padding = _padding(plan, bounds) if padded else None
     tile = choice.tile._replace(
         padded=padded,
         transposed=any(axis.strides[LEFT] == 1 for axis in plan.rows[-1:]) and _left_step(plan) > CACHE_LINE,
@@ -118,23 +122,23 @@ def _add_product(
         blocks=blocks,
         results=results,
         results_pitch=results_pitch * dtype.itemsize,
-        epilogue=ending.grid if isinstance(results, int) else 0,
+        epilogue=output.grid if isinstance(results, int) else 0,
         tiles_apply_epilogue=in_tiles,
     )
     tasks = parts * arguments.batches * blocks.row_blocks * blocks.column_blocks
     kernel = "depthwise" if choice.tile.along is Lanes.BOTH_COLUMNS else "product"
-    schedule.add(kernel, "products.product_block", arguments, tasks, plan.cycles, ending.writes)
-    ending.finish(Combine.SUM)
+    schedule.add(kernel, "products.product_block", arguments, tasks, plan.cycles, output.writes)
+    output.finish(ReduceOp.SUM)
 
 
 def _suits_tiles(plan: Arrangement, epilogue: Map, result_axes: Sequence[Axis]) -> bool:
-    """Whether to apply the epilogue in registers. Beside a short sum it counts, but it is compiled for every cell."""
-    depth, run, terms = extent(plan.depth), (merged(plan.depth) or plan.depth)[-1], epilogue.formula.terms
+    """Whether to apply the epilogue in registers. That pays after a short sum, but its code is unrolled."""
+    depth, run, terms = extent(plan.depth), (coalesce(plan.depth) or plan.depth)[-1], epilogue.formula.terms
     runs = depth if any(run.strides[COORDINATES]) else depth // run.size
     if plan.choice.tile.along is Lanes.DEPTH or depth > _block_depth(plan) or runs > MAX_RUNS:
         return False
     is_matrix = (
-        len(merged(result_axes[:-1])) <= 1 and set(result_axes[-1].strides) == {1} and len(epilogue.outputs) == 1
+        len(coalesce(result_axes[:-1])) <= 1 and set(result_axes[-1].strides) == {1} and len(epilogue.outputs) == 1
     )
     is_plain = all(term.operation in PLAIN_OPERATIONS for term in terms) and len(terms) <= MAX_PLAIN_TERMS
     is_one_type = all(term.dtype == plan.left.dtype or term.operation in COMPARISONS for term in terms)
@@ -143,7 +147,7 @@ def _suits_tiles(plan: Arrangement, epilogue: Map, result_axes: Sequence[Axis]) 
 
 
 def _left_step(plan: Arrangement) -> int:
-    """In bytes."""
+    """The left operand's stride along the depth, in bytes."""
     return abs(plan.depth[-1].strides[LEFT]) * plan.left.dtype.itemsize
 
 
@@ -157,17 +161,17 @@ def _block_depth(plan: Arrangement) -> int:
     return min(depth, 1 + ZEROS_BYTES // 4 // max(1, step))
 
 
-def _padding(plan: Arrangement, coordinates: Sequence[Coordinate]) -> Padding:
-    *outer, run = merged(plan.depth) or plan.depth
+def _padding(plan: Arrangement, bounds: Sequence[Bound]) -> Padding:
+    *outer, run = coalesce(plan.depth) or plan.depth
     first, end = 0, run.size
-    for index, (positions, size) in enumerate(coordinates, COORDINATES.start):
+    for index, (coordinate, size) in enumerate(bounds, COORDINATES.start):
         if step := run.strides[index]:
             reach = sum((axis.size - 1) * axis.strides[index] for axis in (*plan.batch, *plan.rows, *outer))
             first, end = (
-                max(first, ceil_div(-positions.offset, step)),
-                min(end, ceil_div(size - positions.offset - reach, step)),
+                max(first, ceil_div(-coordinate.offset, step)),
+                min(end, ceil_div(size - coordinate.offset - reach, step)),
             )
-    return Padding(coordinates[0].size, coordinates[1].size, first, end, ZEROS)
+    return Padding(bounds[0].limit, bounds[1].limit, first, end, ZEROS)
 
 
 def _divide(schedule: Schedule, plan: Arrangement) -> tuple[Blocks, int]:

@@ -1,18 +1,20 @@
-"""Reductions, and the second stage of any kernel that splits its depth."""
+"""Reductions, and the second stage of any kernel that splits its depth.
+
+Vector lanes run either along the reduced axes, to be combined at the end, or along the results, with one result in
+each lane. The choice falls on whichever reads memory contiguously.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tapegraph.opcodes.dtypes import DType
-from tapegraph.opcodes.primitives.expr import CoreResult
-from tapegraph.opcodes.primitives.formula import Map, flatten
-from tapegraph.opcodes.primitives.nodes import Combine, Reduce
-from tapegraph.opcodes.primitives.view import View, allocate
+from tapegraph.opcodes.primitives.formula import Map, flatten, storing
+from tapegraph.opcodes.primitives.nodes import Reduce, ReduceOp
+from tapegraph.opcodes.primitives.view import Axis, View, allocate, coalesce
 from tapegraph.opcodes.sizes import ceil_div
 from tapegraph.runtime.cpu.arguments import BLOCK_BYTES, MAX_OPERANDS, Grid, ReduceArguments
 from tapegraph.runtime.cpu.calls import Routine
 from tapegraph.runtime.cpu.steps.axes import (
-    Axis,
     access_along,
     axes_of,
     axes_table,
@@ -22,12 +24,10 @@ from tapegraph.runtime.cpu.steps.axes import (
     even_block,
     extent,
     in_memory_order,
-    merged,
     origins,
-    unit_axis,
     without,
 )
-from tapegraph.runtime.cpu.steps.grids import as_word, constant_words, formula_grid, needs_own_pass, views_of, weight_of
+from tapegraph.runtime.cpu.steps.grids import as_word, constant_words, formula_grid, needs_own_pass, weight_of
 from tapegraph.runtime.cpu.steps.maps import add_map
 from tapegraph.runtime.cpu.steps.schedule import Schedule, blocks_of
 
@@ -38,7 +38,7 @@ MAX_COLUMNS = 512
 CALL_CYCLES = 60
 
 
-class Ending:
+class EpiloguePlan:
     """Where a kernel's results go: through the epilogue, or first to memory if they are partial or lie badly for it.
 
     The axes are the kernel's rows and then its columns, with the strides of the epilogue's views.
@@ -49,30 +49,26 @@ class Ending:
         self._stored = None
         if parts > 1 or needs_own_pass(schedule, epilogue, axes):
             self._stored = allocate([parts, *(axis.size for axis in axes)], dtype)
-            epilogue = _keeping(self._stored)
+            epilogue = storing(self._stored)
             axes = [Axis(size, (stride,)) for size, stride in zip(epilogue.shape, self._stored.strides, strict=True)]
         self.grid = formula_grid(schedule, epilogue, axes[:-1], axes[-1])
-        self.writes = [view.buffer for view in epilogue.outputs]
-        rows = merged(axes[:-1]) or [unit_axis(1)]
-        only_stores = len(epilogue.formula.terms) == len(views_of(epilogue)) == len(rows) == axes[-1].strides[0] == 1
+        self.writes = epilogue.writes
+        rows = coalesce(axes[:-1]) or [Axis.unit(1)]
+        only_stores = len(epilogue.formula.terms) == len(epilogue.views) == len(rows) == axes[-1].strides[0] == 1
         # The output and its stride from row to row, if the results just go into one matrix.
         self.matrix = (epilogue.outputs[0], rows[0].strides[0]) if only_stores else None
 
-    def finish(self, combine: Combine) -> None:
+    def finish(self, combine: ReduceOp) -> None:
         if self._stored is None:
             return
         shape, count = self._stored.shape[1:], len(self._epilogue.inputs)
         strides = zip(*(axis.strides for axis in self._axes), strict=True)
-        views = tuple(view.restride(shape, each) for view, each in zip(views_of(self._epilogue), strides, strict=True))
+        views = tuple(view.restride(shape, each) for view, each in zip(self._epilogue.views, strides, strict=True))
         reordered = replace(self._epilogue, shape=shape, inputs=views[:count], outputs=views[count:])
         finish_parts(self._schedule, combine, self._stored.permute(*range(1, self._stored.rank), 0), reordered)
 
 
-def _keeping(target: View) -> Map:
-    return flatten([CoreResult(target.shape, target.dtype)], target.shape, [target])
-
-
-def finish_parts(schedule: Schedule, combine: Combine, parts: View, epilogue: Map) -> None:
+def finish_parts(schedule: Schedule, combine: ReduceOp, parts: View, epilogue: Map) -> None:
     """Combine over the last axis, and apply the epilogue."""
     total = parts.select(-1, 0)
     if parts.shape[-1] > 1:
@@ -81,8 +77,8 @@ def finish_parts(schedule: Schedule, combine: Combine, parts: View, epilogue: Ma
             add_reduction(schedule, core, epilogue, "combine")
             return
         total = allocate(total.shape, total.dtype, total.order)
-        add_reduction(schedule, core, _keeping(total), "combine")
-    add_map(schedule, flatten(epilogue.expressions(core=total), epilogue.shape, epilogue.outputs), "unpack")
+        add_reduction(schedule, core, storing(total), "combine")
+    add_map(schedule, epilogue.with_core(total), "unpack")
 
 
 class Reduction:
@@ -90,18 +86,18 @@ class Reduction:
 
     def __init__(self, core: Reduce, epilogue: Map, lanes: int) -> None:
         self.views: Sequence[View] = core.source.inputs
-        everything, weight = (*self.views, *views_of(epilogue)), weight_of(core.source) + 1
+        everything, weight = (*self.views, *epilogue.views), weight_of(core.source) + 1
         self.source, self.result = slice(len(self.views)), slice(len(self.views), None)
-        kept = _merged_for_source(axes_of(everything, epilogue.shape), self.views) or [unit_axis(len(everything))]
+        kept = _merged_for_source(axes_of(everything, epilogue.shape), self.views) or [Axis.unit(len(everything))]
         depth = _merged_for_source(axes_of(self.views, core.source.shape, len(epilogue.shape)), self.views)
-        depth = depth or [unit_axis(len(self.views))]
+        depth = depth or [Axis.unit(len(self.views))]
         column = cheapest_axis([axis.of(self.source) for axis in kept], self.views, lanes, weight)
         run = cheapest_axis(depth, self.views, lanes, weight)
         within = cycles_per_element(kept[column].of(self.source), self.views, lanes, weight + 2)
         across = cycles_per_element(depth[run], self.views, lanes, weight + 2) + 12 / depth[run].size
         self.across_lanes = across < within
         if self.across_lanes:
-            column = cheapest_axis([axis.of(self.result) for axis in kept], views_of(epilogue), lanes, 1)
+            column = cheapest_axis([axis.of(self.result) for axis in kept], epilogue.views, lanes, 1)
         else:
             run = max(reversed(range(len(depth))), key=lambda axis: min(depth[axis].size, 8))
         self.rows, self.column = without(kept, column), kept[column]
@@ -111,7 +107,7 @@ class Reduction:
 
 
 def _merged_for_source(axes: Sequence[Axis], views: Sequence[View]) -> list[Axis]:
-    """In the order of the largest view that is read."""
+    """The axes in the memory order of the largest view that is read, merged where possible."""
     if not views:
         return list(axes)
     return in_memory_order(axes, max(range(len(views)), key=lambda i: views[i].in_memory * views[i].buffer.count))
@@ -132,7 +128,9 @@ def add_reduction(schedule: Schedule, core: Reduce, epilogue: Map, kernel: str =
     height = even_block(rows, min(tallest, ceil_div(rows, ceil_div(wanted, parts * ceil_div(columns, width)))))
     blocks = blocks_of(rows, columns, height, width)
 
-    ending = Ending(schedule, epilogue, [axis.of(walk.result) for axis in (*walk.rows, walk.column)], parts, dtype)
+    output = EpiloguePlan(
+        schedule, epilogue, [axis.of(walk.result) for axis in (*walk.rows, walk.column)], parts, dtype
+    )
     arguments = ReduceArguments(
         source=_source_grid(core, walk, lanes),
         depth_axes=axes_table(walk.depth, walk.views),
@@ -142,11 +140,11 @@ def add_reduction(schedule: Schedule, core: Reduce, epilogue: Map, kernel: str =
         identity=as_word(core.combine.identity(dtype), dtype),
         itemsize=dtype.itemsize,
         blocks=blocks,
-        epilogue=ending.grid,
+        epilogue=output.grid,
     )
     tasks = parts * blocks.row_blocks * blocks.column_blocks
-    schedule.add(kernel, "reductions.reduce_block", arguments, tasks, walk.cycles, ending.writes)
-    ending.finish(core.combine)
+    schedule.add(kernel, "reductions.reduce_block", arguments, tasks, walk.cycles, output.writes)
+    output.finish(core.combine)
 
 
 def _source_grid(core: Reduce, walk: Reduction, lanes: int) -> Grid:

@@ -1,5 +1,7 @@
 """Chooses the register tile of a product."""
 
+import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,14 +11,16 @@ from tapegraph.runtime.cpu.arguments import Lanes, Tile, Tiling
 from tapegraph.runtime.cpu.calls import Routine
 from tapegraph.runtime.cpu.machine import Machine, narrowed
 
-# Each row's address takes an integer register.
+# A tile's rows are limited, as each one's address takes an integer register.
 MAX_TILE_ROWS = 8
 MAX_TILE_VECTORS = 4
+# A number of rows that tiles of every height divide.
+_WHOLE_TILES = math.lcm(*range(1, MAX_TILE_ROWS + 1))
 
 
 class TileChoice(NamedTuple):
     tile: Tile
-    # For one step along the depth, over all rows and columns.
+    # The cycles of one step along the depth, for all rows and columns.
     cycles: float
 
     @property
@@ -29,24 +33,32 @@ def _columns_per_vector(along: Lanes, lanes: int) -> int:
 
 
 def _step_cycles(rows: int, vectors: int, along: Lanes) -> float:
-    """Two multiply-adds or two loads a cycle, and four cycles before a sum can be added to again."""
+    """One step of a tile, at two multiply-adds or two loads a cycle, and a latency of four cycles."""
     # A whole vector of the left operand is seldom aligned or in the nearest cache, so it counts as several loads.
     loads = vectors + rows * (3 * vectors if along is Lanes.BOTH_COLUMNS else 1)
     return max(rows * vectors / 2, loads / 2, 4) + loads / 8 + 0.5 if rows and vectors else 0
 
 
-def choose_tile(machine: Machine, dtype: DType, rows: int, columns: int, along: Lanes = Lanes.COLUMNS) -> TileChoice:
+@lru_cache(maxsize=1024)
+def choose_tile(
+    machine: Machine, dtype: DType, rows: int, columns: int, along: Lanes = Lanes.COLUMNS, same_width: bool = False
+) -> TileChoice:
+    """With ``same_width``, the tile is as wide for any number of rows, so that all of them read the same panels."""
     lanes = machine.lanes(dtype) if along is Lanes.DEPTH else narrowed(machine.lanes(dtype), columns)
     total_vectors = ceil_div(columns, _columns_per_vector(along, lanes))
-    cycles, height, vectors = _best_shape(machine.registers, rows, total_vectors, along)
+    widths: Sequence[int] = range(min(MAX_TILE_VECTORS, total_vectors), 0, -1)
+    if same_width:
+        widths = _best_shape(machine.registers, _WHOLE_TILES, total_vectors, along, widths)[2:]
+    cycles, height, vectors = _best_shape(machine.registers, rows, total_vectors, along, widths)
     return TileChoice(Tile(dtype.name, lanes, height, vectors, False, along), cycles)
 
 
-@lru_cache(maxsize=256)
-def _best_shape(registers: int, rows: int, total_vectors: int, along: Lanes) -> tuple[float, int, int]:
+def _best_shape(
+    registers: int, rows: int, total_vectors: int, along: Lanes, widths: Sequence[int]
+) -> tuple[float, int, int]:
     shapes = []
-    for vectors in range(min(MAX_TILE_VECTORS, total_vectors), 0, -1):
-        # Beside the sums: a row of the right operand, a value of the left, and a mask.
+    for vectors in widths:
+        # Besides the sums, registers must hold a row of the right operand, a value of the left, and a mask.
         tallest = min(MAX_TILE_ROWS, rows, (registers - vectors - 2) // vectors)
         for height in range(tallest, max(0, tallest - 3), -1):
             cycles = sum(
@@ -59,7 +71,7 @@ def _best_shape(registers: int, rows: int, total_vectors: int, along: Lanes) -> 
 
 
 def tiling_of(choice: TileChoice, dtype: DType, rows: int, columns: int, column_stride: int = 1) -> Tiling:
-    """For a product whose blocks are whole tiles, except at its last rows and columns."""
+    """The routines for a product whose blocks are whole tiles, except at its last rows and columns."""
     tile, width = choice.tile, choice.columns
     per_vector = width // tile.vectors
 

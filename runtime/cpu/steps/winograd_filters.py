@@ -1,5 +1,6 @@
 """Winograd's transform of the weights, as a packed copy and one map."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, reduce
 from itertools import product
@@ -8,7 +9,7 @@ from operator import add
 from tapegraph.opcodes.dtypes import FLOAT32
 from tapegraph.opcodes.primitives.expr import Expr, Literal
 from tapegraph.opcodes.primitives.formula import Formula, Map, flatten
-from tapegraph.opcodes.primitives.view import View, allocate
+from tapegraph.opcodes.primitives.view import View, allocate, whole
 from tapegraph.runtime.cpu.steps.maps import add_map
 from tapegraph.runtime.cpu.steps.panels import pack_panels, panel_slices
 from tapegraph.runtime.cpu.steps.schedule import Schedule
@@ -16,11 +17,15 @@ from tapegraph.runtime.cpu.winograd_matrices import matrices
 
 
 def transform_filters(schedule: Schedule, step: int, weight: View, backward: bool, width: int) -> View:
-    """(panel, plane, channel, filter in the panel). ``backward`` flips the taps and swaps channels with filters."""
-    source = weight.permute(0, 2, 3, 1) if backward else weight.permute(1, 2, 3, 0)
-    taps, (channels, *_, filters) = pack_panels(schedule, source, 0, width), source.shape
+    """Gives (panel, plane, channel, filter in the panel). ``backward`` flips taps, and swaps channels and filters.
+
+    The weight is a volume's. Its taps along the depth become more channels.
+    """
+    source = weight.flip([2]).permute(2, 0, 3, 4, 1) if backward else weight.permute(2, 1, 3, 4, 0)
+    packed, channels, filters = pack_panels(schedule, source, 0, width), math.prod(source.shape[:2]), source.shape[-1]
+    taps = whole(packed.buffer, (packed.shape[0], channels, 3, 3, width))
     if backward:
-        taps = taps.slice(2, 2, 3, -1).slice(3, 2, 3, -1)
+        taps = taps.flip((2, 3))
     formula, read_taps = _formula(step)
     # A spare row keeps the planes in different cache sets.
     planes = allocate((taps.shape[0], len(formula.results), channels + 1, width), FLOAT32).slice(2, 0, channels)
@@ -34,7 +39,7 @@ def transform_filters(schedule: Schedule, step: int, weight: View, backward: boo
 
 @cache
 def _formula(step: int) -> tuple[Formula, list[tuple[int, int]]]:
-    """With the row and column of the tap that each of its inputs is."""
+    """The transform as a formula, and the row and column of the tap that each of its inputs is."""
     matrix, taps = matrices(step).filter, allocate((3, 3), FLOAT32)
 
     def mixed(weights: Sequence[float], values: Sequence[Expr]) -> Expr:

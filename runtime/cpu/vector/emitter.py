@@ -94,7 +94,7 @@ class Value:
         return Value(self.emit, self.emit.builder.select(self.raw, chosen.raw, chosen.like(otherwise).raw))
 
     def at_most(self, limit: Operand) -> Value:
-        """NaN stays NaN."""
+        """The minimum with a limit. NaN stays NaN."""
         return (self > limit).choose(self.like(limit), self)
 
     def at_least(self, limit: Operand) -> Value:
@@ -104,7 +104,7 @@ class Value:
         return self.emit.call(f"llvm.{name}.{_suffix(self.type)}", self.type, self, *map(self.like, others))
 
     def multiply_add(self, factor: Operand, addend: Operand) -> Value:
-        """Fused where the CPU can."""
+        """``self * factor + addend``, as one instruction where the CPU has it."""
         return self.intrinsic("fmuladd", factor, addend)
 
     def convert(self, instruction: str, element: Type) -> Value:
@@ -144,7 +144,7 @@ class Value:
             self.emit.call(f"llvm.masked.store.{_suffix(value.type)}.p0", VOID, *operands)
 
     def prefetch(self) -> None:
-        """Into the second-level cache. Any address is harmless."""
+        """Prefetch this address into the second-level cache. Any address is harmless."""
         self.emit.call("llvm.prefetch.p0", VOID, self, *(self.emit.constant(INT, flag) for flag in (0, 2, 1)))
 
     def word(self, index: Operand, type_: Type = WORD) -> Value:
@@ -160,7 +160,7 @@ Operand: TypeAlias = Value | float
 
 @dataclass
 class Loop:
-    """The body replaces ``carried`` with the values for the next turn. After the loop they are the last ones."""
+    """The body replaces ``carried`` with the values for the next iteration. After the loop they are the last ones."""
 
     index: Value
     carried: list[Value]
@@ -212,7 +212,7 @@ class Emitter:
 
     @contextmanager
     def loop(self, stop: Value, step: int = 1, carried: Sequence[Value] = ()) -> Iterator[Loop]:
-        """Counts from 0, and turns at least once."""
+        """A loop that counts from 0, and runs at least once."""
         before, body = self.builder.block, self.builder.append_basic_block()
         self.builder.branch(body)
         self.builder.position_at_end(body)
@@ -230,7 +230,7 @@ class Emitter:
     def either(
         self, condition: Value, usually: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
     ) -> list[Value]:
-        """What one of two branches gives."""
+        """An if-else, and the values that the chosen branch gives."""
         blocks = [self.builder.append_basic_block() for _ in range(3)]
         self.builder.cbranch(condition.raw, *blocks[:2]).set_weights([15, 1])
         ends = []

@@ -1,4 +1,7 @@
-"""Emits a formula for one vector of elements."""
+"""Emits a formula for one vector of elements.
+
+Each term is computed in the outermost loop in which it changes, so constants and broadcast operands are loaded once.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,7 +37,7 @@ class Evaluator:
         self.evaluate(NEVER)
 
     def _own_change(self, term: Term) -> int:
-        if term.operation in ("load", "position", "gather"):
+        if term.operation in ("load", "iota", "gather"):
             return BETWEEN_VECTORS if self.access[term.slot] is Access.SAME else BETWEEN_LANES
         return BETWEEN_LANES if term.operation == "core" else NEVER
 
@@ -72,7 +75,7 @@ class Evaluator:
         self._branch(store_all)
 
     def _branch(self, emit_access: Callable[[bool], list[Value]]) -> list[Value]:
-        """Only memory access is written twice, for a whole vector and for the last few lanes."""
+        """Emit a memory access twice, for a whole vector and for the last few lanes. The arithmetic is shared."""
         return self.emit.either(self.is_full, partial(emit_access, True), partial(emit_access, False))
 
     def _stride(self, slot: int, dtype: DType) -> Value:
@@ -92,7 +95,7 @@ class Evaluator:
                 return self.core.shifted(self.first_lane * term.dtype.itemsize).load(vector)
             case "load":
                 return self._address(term.slot, term.dtype).load(vector.element).splat(self.lanes)
-            case "position":
+            case "iota":
                 return self._positions(term, by_lane)
             case "gather":
                 return self._gather(term, arguments[0], by_lane)

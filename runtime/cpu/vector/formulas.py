@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from tapegraph.opcodes.primitives.formula import Formula
-from tapegraph.opcodes.primitives.nodes import Combine
+from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tapegraph.runtime.cpu.arguments import SQUARE, Access
 from tapegraph.runtime.cpu.vector.emitter import POINTER, WORD, Emitter, Value, bytes_of, stored_type
 from tapegraph.runtime.cpu.vector.evaluator import BETWEEN_LANES, BETWEEN_VECTORS, Evaluator
@@ -76,7 +76,7 @@ def _store_rectangle(
 
 
 def combine_across_lanes(
-    emit: Emitter, formula: Formula, access: tuple[Access, ...], lanes: int, combine: Combine
+    emit: Emitter, formula: Formula, access: tuple[Access, ...], lanes: int, combine: ReduceOp
 ) -> None:
     """The source of a reduction whose lanes run along the depth."""
     addresses, layout, columns, run, block = emit.begin(POINTER, POINTER, WORD, WORD, POINTER)
@@ -98,7 +98,7 @@ def combine_across_lanes(
 
 
 def combine_within_lanes(
-    emit: Emitter, formula: Formula, access: tuple[Access, ...], lanes: int, combine: Combine
+    emit: Emitter, formula: Formula, access: tuple[Access, ...], lanes: int, combine: ReduceOp
 ) -> None:
     """The source of a reduction in which each lane is one result."""
     addresses, layout, columns, run, block = emit.begin(POINTER, POINTER, WORD, WORD, POINTER)

@@ -1,4 +1,7 @@
-"""Transcendental functions of float32 vectors, within a few units in the last place."""
+"""Transcendental functions of float32 vectors, within a few units in the last place.
+
+Each reduces its argument to a short interval, and evaluates a polynomial that is fitted when the code is generated.
+"""
 
 import math
 from collections.abc import Callable

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from tapegraph.opcodes.primitives.nodes import Combine
+from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tapegraph.runtime.cpu.arguments import SQUARE
 from tapegraph.runtime.cpu.vector.emitter import POINTER, WORD, Emitter, Type, Value, bytes_of, stored_type
 from tapegraph.runtime.cpu.vector.operations import combined
@@ -18,7 +18,7 @@ def transposing_copy(emit: Emitter, dtype: str) -> None:
 def transpose(
     scalar: Type, source: Value, source_pitch: Value, target: Value, target_pitch: Value, rows: Value, columns: Value
 ) -> None:
-    """The rows and columns are the target's."""
+    """Emit a transposing copy. ``rows`` and ``columns`` are the target's."""
     emit, vector, size = source.emit, ir.VectorType(scalar, SQUARE), bytes_of(scalar)
 
     def by_squares() -> list[Value]:
@@ -44,7 +44,7 @@ def transpose(
 
 
 def _transposed(lines: list[Value]) -> list[Value]:
-    """Each round swaps the off-diagonal blocks of one size."""
+    """Transpose a square in registers. Each round swaps the off-diagonal blocks of one size."""
     for size in (1, 2, 4):
         low = [lane + SQUARE - size if lane & size else lane for lane in range(SQUARE)]
         high = [lane + size for lane in low]
@@ -73,8 +73,8 @@ def interleave(emit: Emitter, dtype: str, lines: int) -> None:
         )
 
 
-def scatter(emit: Emitter, dtype: str, combine: Combine, lanes: int) -> None:
-    """The operands are the source, the index and the output. Neighbouring lanes are neighbours with one index.
+def scatter(emit: Emitter, dtype: str, combine: ReduceOp, lanes: int) -> None:
+    """A scatter, whose operands are the source, the index and the output. A vector's lanes share one index.
 
     The constants are their strides along the scattered axis, then its length in the source and in the output.
     """

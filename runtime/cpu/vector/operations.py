@@ -6,7 +6,7 @@ from functools import partial
 
 from tapegraph.opcodes.dtypes import BOOL, FLOATS, DType
 from tapegraph.opcodes.primitives.formula import Term
-from tapegraph.opcodes.primitives.nodes import Combine
+from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tapegraph.runtime.cpu.vector.emitter import FLAG, FLOAT, Value, bytes_of, stored_type
 from tapegraph.runtime.cpu.vector.functions import FLOAT32_FUNCTIONS
 
@@ -33,7 +33,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
 
 
 def operate(term: Term, arguments: list[Value], active: Value | None) -> Value:
-    """Only the first ``active`` lanes have a meaning. With None, all lanes hold the same."""
+    """Emit one operation. Only the first ``active`` lanes have a meaning. With None, all lanes hold the same."""
     first, emit = arguments[0], arguments[0].emit
 
     def on_scalars(function: Callable[..., Value]) -> Value:
@@ -75,15 +75,17 @@ def cast(value: Value, dtype: DType) -> Value:
     return value.convert(widen if bytes_of(source) < dtype.itemsize else narrow, target)
 
 
-def combined(combine: Combine, total: Value, value: Value) -> Value:
-    if combine is Combine.SUM:
+def combined(combine: ReduceOp, total: Value, value: Value) -> Value:
+    if combine is ReduceOp.SUM:
         return total + value
-    wins = value > total if combine is Combine.MAX else value < total
+    if combine is ReduceOp.LAST:
+        return value
+    wins = value > total if combine is ReduceOp.MAX else value < total
     return (wins | value.differs(value)).choose(value, total)
 
 
-def combined_lanes(combine: Combine, total: Value) -> Value:
-    """A vector of one lane."""
+def combined_lanes(combine: ReduceOp, total: Value) -> Value:
+    """Combine all lanes, into a vector of one."""
     while half := total.type.count // 2:
         total = combined(combine, total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
     return total

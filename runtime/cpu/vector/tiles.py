@@ -1,4 +1,8 @@
-"""The micro-kernels of every product: a tile of sums that stays in registers."""
+"""The micro-kernels of every product: a tile of sums that stays in registers.
+
+Each step along the depth loads a row of the right operand as vectors, and multiplies it by one broadcast element of the
+left for each of the tile's rows. With too few columns to fill a vector, the lanes run along the depth instead.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -8,7 +12,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from tapegraph.opcodes.primitives.formula import Formula
-from tapegraph.opcodes.primitives.nodes import Combine
+from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tapegraph.runtime.cpu.arguments import MAX_BLOCK_ROWS, Depth, Lanes, Run, Tile
 from tapegraph.runtime.cpu.machine import CACHE_LINE
 from tapegraph.runtime.cpu.vector.emitter import POINTER, WORD, Emitter, Type, Value, bytes_of, stored_type
@@ -29,7 +33,7 @@ class _Masks:
 
     @property
     def rows(self) -> list[Value]:
-        """Loaded anew, as there are no registers to keep them in."""
+        """Each row's mask, loaded anew, as there are no registers to keep them in."""
         return [self._table.word(row) for row in range(self._count)]
 
 
@@ -70,7 +74,7 @@ def multiply(emit: Emitter, tile: Tile) -> None:
 
 def _store_sums(tile: Tile, sums: list[Value], lines: list[Value], adds: Value) -> None:
     if tile.along is Lanes.DEPTH:
-        sums = [combined_lanes(Combine.SUM, total) for total in sums]
+        sums = [combined_lanes(ReduceOp.SUM, total) for total in sums]
     cells = [line.shifted(i * _bytes(sums[0].type)) for line in lines for i in range(tile.vectors)]
 
     def store(added: bool) -> list[Value]:
@@ -108,7 +112,7 @@ def _apply_epilogue(
             cells[-1].store(values[formula.results[0]], used)
 
 
-# From a run, and the address to prefetch followed by the sums, to the same after that run.
+# (run, [prefetch address, *accumulators]) -> the updated list.
 _AddRun = Callable[[_Run, list[Value]], list[Value]]
 
 
@@ -159,10 +163,15 @@ def _outer_products(tile: Tile, vector: Type, header: Any, mask: Value | None, t
         with emit.loop(run.length, carried=[run.left_offset, run.right, *carried]) as k:
             offset, right, ahead, *sums = k.carried
             ahead.prefetch()
-            if tile.transposed:  # For the tiles further down.
+            if tile.transposed:  # Prefetch for the tiles further down.
                 run.left_rows[0].shifted(offset).shifted(2 * CACHE_LINE).prefetch()
             sums = add_step(run.left_rows, offset, right, sums)
-            k.carried = [_opaque(offset + left_step), right.shifted(right_step), ahead.shifted(ahead_step), *sums]
+            k.carried = [
+                _optimization_barrier(offset + left_step),
+                right.shifted(right_step),
+                ahead.shifted(ahead_step),
+                *sums,
+            ]
         return k.carried[2:]
 
     return add_run
@@ -175,7 +184,7 @@ def _dot_products(tile: Tile, vector: Type, column_stride: Value) -> _AddRun:
         with emit.loop(run.length, tile.lanes, carried[1:]) as k:
             mask, offset = (
                 emit.first_lanes(run.length - k.index, tile.lanes),
-                _opaque(k.index * bytes_of(vector.element)),
+                _optimization_barrier(k.index * bytes_of(vector.element)),
             )
             rights = [run.right.shifted(column_stride * i + offset).load(vector, mask) for i in range(tile.vectors)]
             lefts = (row.shifted(run.left_offset + offset).load(vector, mask) for row in run.left_rows)
@@ -190,6 +199,6 @@ def _bytes(vector: Type) -> int:
     return int(vector.count) * bytes_of(vector.element)
 
 
-def _opaque(word: Value) -> Value:
+def _optimization_barrier(word: Value) -> Value:
     """Hides a sum from LLVM, which would otherwise step each row's address on its own and run out of registers."""
     return Value(word.emit, word.emit.builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [word.raw], False))

@@ -36,7 +36,7 @@ def transform(emit: Emitter, matrix: Matrix, lanes: int, ragged: bool) -> None:
 
 
 def _multiply(matrix: Matrix, line: Sequence[Value]) -> list[Value]:
-    """The points come in opposite pairs, so rows share their even and their odd terms."""
+    """``matrix @ line``. The points come in opposite pairs, so rows share their even and their odd terms."""
 
     @cache
     def combination(weights: tuple[tuple[float, int], ...]) -> Value:

@@ -6,6 +6,7 @@ from tapegraph.arguments import as_choice, as_int
 from tapegraph.opcodes.dart.convolution import Conv2dMulti
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.native.convolution import Conv2d, ConvTranspose2d
+from tapegraph.opcodes.native.volumes import Conv3d, ConvTranspose3d
 from tapegraph.opcodes.rules import require_at_least, require_rank
 from tapegraph.opcodes.sizes import concrete, concrete_count
 from tapegraph.ops.spatial.images import Images, Padding, Pair, Window, as_pair, as_window
@@ -51,6 +52,25 @@ def conv2d(
     return _convolve(2, input, weight, bias, as_window(stride, padding, dilation, layout), groups, out)
 
 
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    *,
+    layout: str = "NCHW",
+    out: Tensor | None = None,
+) -> Tensor:
+    """Cross-correlate a volume, or a batch, with a weight (out, in / groups, depth, rows, columns).
+
+    ``padding`` is a number, three numbers or pairs, ``"valid"`` or ``"same"``.
+    """
+    return _convolve(3, input, weight, bias, as_window(stride, padding, dilation, layout, 3), groups, out)
+
+
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -90,6 +110,27 @@ def conv_transpose2d(
     return _convolve(2, input, weight, bias, as_window(stride, padding, dilation, layout), groups, out, extra)
 
 
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+    *,
+    layout: str = "NCHW",
+    out: Tensor | None = None,
+) -> Tensor:
+    """The input gradient of ``conv3d`` as an operation, with a weight (in, out / groups, depth, rows, columns).
+
+    ``padding`` cuts cells off the result. With ``"same"``, the result has ``size * stride`` cells.
+    """
+    extra = as_pair(output_padding, "the output padding", 3)
+    return _convolve(3, input, weight, bias, as_window(stride, padding, dilation, layout, 3), groups, out, extra)
+
+
 def _convolve(
     dims: int,
     input: Tensor,
@@ -104,7 +145,8 @@ def _convolve(
     recorder = recorder_of(input, required(weight), bias, out)
     require_rank("the weight", weight._ref, dims + 2)
     images = Images(input, dims, window["channels_last"])
-    kind = Conv2d if output_padding is None else partial(ConvTranspose2d, output_padding=output_padding)
+    forward, transposed = (Conv3d, ConvTranspose3d) if images.is_volume else (Conv2d, ConvTranspose2d)
+    kind = forward if output_padding is None else partial(transposed, output_padding=output_padding)
     command = kind(
         x=images.ref,
         weight=(weight.unsqueeze(2) if dims == 1 else weight)._ref,

@@ -1,4 +1,4 @@
-"""The arguments that spatial operations share, and images with one spatial axis or two as opcodes take them."""
+"""The arguments that spatial operations share, and signals, images and volumes as opcodes take them."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypedDict
@@ -28,13 +28,13 @@ def per_axis(value: Any, what: str, dims: int) -> list[Any]:
     """One value stands for all the spatial axes."""
     values = list(value) if isinstance(value, list | tuple) else [value]
     if len(values) not in (1, dims):
-        raise ShapeError(f"{what} must be one value{' or two' * (dims == 2)}, not {value!r}")
+        raise ShapeError(f"{what} must be one value{('', ' or two', ' or three')[dims - 1]}, not {value!r}")
     return values * (dims // len(values))
 
 
 def as_pair(value: Pair, what: str, dims: int = 2, neutral: int = 1) -> tuple[int, ...]:
-    """The values for rows and for columns. A signal is one row, for which ``neutral`` stands."""
-    return (neutral, *(as_int(item, what) for item in per_axis(value, what, dims)))[-2:]
+    """The values for an opcode's spatial axes. A signal is one row, for which ``neutral`` stands."""
+    return (neutral, *(as_int(item, what) for item in per_axis(value, what, dims)))[-max(dims, 2) :]
 
 
 def as_output_size(value: Any, dims: int) -> Shape:
@@ -57,30 +57,31 @@ def as_window(stride: Pair, padding: Padding, dilation: Pair, layout: str, dims:
         channels_last=is_channels_last(layout),
         stride=as_pair(stride, "the stride", dims),
         dilation=as_pair(dilation, "the dilation", dims),
-        padding=tuple(width for widths in [0, *axes][-2:] for width in as_pair(widths, "the padding")),
+        padding=tuple(width for widths in [0, *axes][-max(dims, 2) :] for width in as_pair(widths, "the padding")),
         same=same,
     )
 
 
 class Images:
-    """Opcodes take batches of images, so a single one gains a batch axis, and a signal becomes one row."""
+    """Opcodes take batches of images or volumes, so a single one gains a batch axis, and a signal becomes one row."""
 
     def __init__(self, input: Tensor, dims: int, channels_last: bool) -> None:
         if required(input).ndim not in (dims + 1, dims + 2):
-            one = ("a signal", "an image")[dims - 1]
+            one = ("a signal", "an image", "a volume")[dims - 1]
             raise ShapeError(
                 f"{input._ref} has {input.ndim} axes, but {one} has {dims + 1}, and a batch of them {dims + 2}"
             )
         self.recorder = recorder_of(input)
         self.channels_last = channels_last
-        self._first_spatial = 1 if self.channels_last else 2
-        self._added = [0] * (input.ndim == dims + 1) + [self._first_spatial] * (dims == 1)
+        self.is_volume = dims == 3
+        self._spatial = slice(1, -1) if channels_last else slice(2, None)
+        self._added = [0] * (input.ndim == dims + 1) + [self._spatial.start] * (dims == 1)
         self.ref = self.widened(input)
 
     @property
     def sizes(self) -> Shape:
-        """The height and width."""
-        return self.ref.shape[self._first_spatial : self._first_spatial + 2]
+        """The height and width, after the depth of a volume."""
+        return self.ref.shape[self._spatial]
 
     def widened(self, tensor: Tensor) -> Ref:
         """A tensor that has the input's axes, with the added ones."""
@@ -92,7 +93,7 @@ class Images:
     def resized(self, sizes: Sequence[Dim]) -> Ref:
         """A new id for these images at another size."""
         shape = list(self.ref.shape)
-        shape[self._first_spatial : self._first_spatial + 2] = (1, *sizes)[-2:]
+        shape[self._spatial] = (1, *sizes)[-len(self.sizes) :]
         return self.recorder.temporary(shape, self.ref.dtype)
 
     def result(self, ref: Ref) -> Tensor:

@@ -3,7 +3,7 @@
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.native.patches import Fold, Unfold
 from tapegraph.opcodes.rules import require_at_least, require_rank
-from tapegraph.opcodes.sizes import exact_quotient
+from tapegraph.opcodes.sizes import differ
 from tapegraph.ops.spatial.images import Images, OutputSize, Padding, Pair, as_output_size, as_pair, as_window
 from tapegraph.tensor import Tensor, recorder_of
 
@@ -44,8 +44,8 @@ def fold(
     require_at_least("the kernel size", kernel, 1, 2)
     patches = input.unsqueeze(0) if input.ndim == 2 else input
     batch, patch, _ = patches.shape
-    channels, sizes = exact_quotient(patch, kernel[0] * kernel[1]), as_output_size(output_size, 2)
-    if channels is None:
+    channels, sizes = patch // (kernel[0] * kernel[1]), as_output_size(output_size, 2)
+    if differ(channels * kernel[0] * kernel[1], patch):
         raise ShapeError(f"a patch of {input._ref} holds {patch} values, which the kernel {kernel} does not divide")
     shape = (batch, *sizes, channels) if window["channels_last"] else (batch, channels, *sizes)
     command = Fold(x=patches._ref, y=recorder.temporary(shape, input.dtype), kernel=kernel, **window)

@@ -1,7 +1,7 @@
 import numpy as np
 
 import tapegraph as tg
-from tests.conformance.case import Formula
+from tests.conformance.case import Formula, batched, images
 from tests.conformance.windows import add_windows, in_layout, pad_widths, pair, windows
 
 
@@ -17,7 +17,7 @@ def case(name, x, w, bias=True, layout="NCHW", **settings):
         f"conv2d {name}",
         lambda *tensors: tg.conv2d(*tensors, layout=layout, **settings),
         in_layout(lambda *arrays: conv2d(*arrays, **settings), layout),
-        (x, w, w[:1]) if bias else (x, w),
+        (images(x), w, w[:1]) if bias else (images(x), w),
     )
 
 
@@ -38,7 +38,7 @@ def transposed_case(name, x, w, bias=True, layout="NCHW", **settings):
         f"conv_transpose2d {name}",
         lambda *tensors: tg.conv_transpose2d(*tensors, layout=layout, **settings),
         in_layout(lambda *arrays: conv_transpose2d(*arrays, **settings), layout),
-        (x, w, (w[1] * settings.get("groups", 1),)) if bias else (x, w),
+        (images(x), w, (w[1] * settings.get("groups", 1),)) if bias else (images(x), w),
     )
 
 
@@ -84,7 +84,7 @@ CASES = [
         "conv2d residual block",
         residual_block(tg.conv2d, tg.relu),
         residual_block(conv2d, lambda x: np.maximum(x, 0)),
-        ((2, 5, 6, 6), (7, 5, 3, 3), (7,), (5, 7, 3, 3)),
+        (batched((2, 5, 6, 6)), (7, 5, 3, 3), (7,), (5, 7, 3, 3)),
     ),
     case("a channel either side of two vectors", (1, 33, 4, 5), (31, 33, 3, 3), padding=1),
     case("a channel either side of four vectors", (1, 63, 5, 4), (65, 63, 3, 3), padding=1, stride=2),
@@ -92,7 +92,7 @@ CASES = [
         "conv1d",
         lambda x, w, b: tg.conv1d(x, w, b, stride=2, padding=(3, 1), dilation=2, groups=2),
         lambda x, w, b: conv2d(x[:, :, None], w[:, :, None], b, 2, (0, (3, 1)), 2, 2)[:, :, 0],
-        ((2, 6, 19), (4, 3, 3), (4,)),
+        (batched((2, 6, 19)), (4, 3, 3), (4,)),
     ),
     transposed_case("tiles, as in a U-Net", (2, 64, 3, 4), (64, 32, 2, 2), stride=2),
     transposed_case("overlapping", (2, 17, 4, 3), (17, 15, 3, 3), stride=2, padding=1, output_padding=1),

@@ -1,7 +1,7 @@
 import numpy as np
 
 import tapegraph as tg
-from tests.conformance.case import Formula
+from tests.conformance.case import Formula, batched
 
 LABELS = np.array([2, 0, -100, 4, 4, 1, 3])
 CLASS_WEIGHTS = np.array([0.5, 2, 1, 0.25, 3])
@@ -29,12 +29,13 @@ def cross_entropy(logits, target, weight=None, ignore_index=-100, reduction="mea
     return reduced((weight * distribution * surprise).sum(-1) * counted, reduction, divisor)
 
 
-def cross_entropy_case(name, *inputs, **settings):
+def cross_entropy_case(name, logits, target, *weight, **settings):
+    pair = (batched(logits), batched(target)) if len(logits) > 1 else (logits, target)
     return Formula(
         f"cross_entropy {name}",
         lambda *tensors: tg.cross_entropy(*tensors, **settings),
         lambda *arrays: cross_entropy(*arrays, **settings),
-        inputs,
+        (*pair, *weight),
         constant=(2,),
     )
 
@@ -44,7 +45,7 @@ def mse_case(reduction):
         f"mse_loss {reduction}",
         lambda x, target: tg.mse_loss(x, target, reduction=reduction),
         lambda x, target: reduced((x - target) ** 2, reduction),
-        ((5, 7), (5, 7)),
+        (batched((5, 7)), batched((5, 7))),
     )
 
 
@@ -64,16 +65,21 @@ CASES = [
         "nll_loss",
         lambda x, labels, weight: tg.nll_loss(tg.log_softmax(x, 1), labels, weight),
         cross_entropy,
-        ((7, 5), LABELS, CLASS_WEIGHTS),
+        (batched((7, 5)), batched(LABELS), CLASS_WEIGHTS),
         constant=(2,),
     ),
-    Formula("l1_loss", tg.l1_loss, lambda x, target: abs(x - target).mean(), ((5, 7), (5, 7))),
-    Formula("binary_cross_entropy", tg.binary_cross_entropy, binary_cross_entropy, (CHANCES, CHANCES[::-1] ** 2)),
+    Formula("l1_loss", tg.l1_loss, lambda x, target: abs(x - target).mean(), (batched((5, 7)), batched((5, 7)))),
+    Formula(
+        "binary_cross_entropy",
+        tg.binary_cross_entropy,
+        binary_cross_entropy,
+        (batched(CHANCES), batched(CHANCES[::-1] ** 2)),
+    ),
     Formula(
         "binary_cross_entropy_with_logits",
         lambda x, target, pos_weight: tg.binary_cross_entropy_with_logits(x, target, pos_weight=pos_weight),
         lambda x, target, pos_weight: binary_cross_entropy(1 / (1 + np.exp(-x)), target, pos_weight),
-        ((4, 5), CHANCES, CLASS_WEIGHTS),
+        (batched((4, 5)), batched(CHANCES), CLASS_WEIGHTS),
         constant=(2,),
     ),
 ]

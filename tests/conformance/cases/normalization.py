@@ -1,7 +1,7 @@
 import numpy as np
 
 import tapegraph as tg
-from tests.conformance.case import Formula, Run, Scenario
+from tests.conformance.case import Formula, Run, Scenario, batched
 
 MEANS, VARIANCES = np.linspace(-1, 1, 9), np.linspace(0.5, 2, 9)
 
@@ -37,25 +37,25 @@ CASES = [
         "layer_norm",
         lambda x, weight, bias: tg.layer_norm(x, (37,), weight, bias),
         lambda x, weight, bias: standardized(x, -1) * weight + bias,
-        ((2, 5, 37), (37,), (37,)),
+        (batched((2, 5, 37)), (37,), (37,)),
     ),
     Formula(
         "rms_norm",
         lambda x, weight: tg.rms_norm(x, (3, 6), weight, 1e-3),
         lambda x, weight: x / np.sqrt((x**2).mean((1, 2), keepdims=True) + 1e-3) * weight,
-        ((5, 3, 6), (3, 6)),
+        (batched((5, 3, 6)), (3, 6)),
     ),
     Formula(
         "group_norm",
         lambda x, weight, bias: tg.group_norm(x, 2, weight, bias),
-        lambda x, weight, bias: affine(standardized(x.reshape(3, 2, -1), 2).reshape(x.shape), weight, bias),
-        ((3, 6, 4, 5), (6,), (6,)),
+        lambda x, weight, bias: affine(standardized(x.reshape(len(x), 2, -1), 2).reshape(x.shape), weight, bias),
+        (batched((3, 6, 4, 5)), (6,), (6,)),
     ),
     Formula(
         "batch_norm of a channels-last image",
         lambda x, weight, bias: tg.batch_norm(x.permute(0, 3, 1, 2), None, None, weight, bias, training=True),
         lambda x, weight, bias: affine(standardized(x.transpose(0, 3, 1, 2), (0, 2, 3)), weight, bias),
-        ((3, 7, 5, 19), (19,), (19,)),
+        (batched((3, 7, 5, 19)), (19,), (19,)),
     ),
     Formula(
         "batch_norm for inference",
@@ -63,7 +63,7 @@ CASES = [
         lambda x, mean, variance, weight, bias: affine(
             affine(x, 1 / np.sqrt(variance + 1e-5), -mean / np.sqrt(variance + 1e-5)), weight, bias
         ),
-        ((2, 9, 3, 4), MEANS, VARIANCES, (9,), (9,)),
+        (batched((2, 9, 3, 4)), MEANS, VARIANCES, (9,), (9,)),
         constant=(1, 2),
     ),
     Scenario("batch_norm moves its running statistics", running_statistics),

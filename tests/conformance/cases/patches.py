@@ -1,7 +1,7 @@
 import numpy as np
 
 import tapegraph as tg
-from tests.conformance.case import Formula
+from tests.conformance.case import Formula, batched
 from tests.conformance.windows import add_windows, pair, window_cells, windows
 
 
@@ -21,11 +21,12 @@ def fold(x, size, kernel, layout, **settings):
 
 
 def case(formula, name, x, *sizes, layout="NCHW", **settings):
+    has_batch = len(x) == (4 if formula is unfold else 3) and x[0] > 0
     return Formula(
         f"{formula.__name__} {name}",
         lambda x: getattr(tg, formula.__name__)(x, *sizes, layout=layout, **settings),
         lambda x: formula(x, *sizes, layout, **settings),
-        (x,),
+        (batched(x) if has_batch else x,),
     )
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 import tapegraph as tg
-from tests.conformance.case import Formula
+from tests.conformance.case import Formula, batched, images
 from tests.conformance.windows import in_layout, pad_widths, pair, windows
 
 
@@ -56,7 +56,7 @@ def cases_of(formula, **fixed):
             f"{formula.__name__} {name}",
             lambda x: getattr(tg, formula.__name__)(x, size, layout=layout, **fixed, **settings),
             in_layout(lambda x: formula(x, size, **settings), layout),
-            (x,),
+            (images(x),),
         )
 
     return case
@@ -68,7 +68,7 @@ def round_trip(name, x, kernel, stride, layout="NCHW"):
         return tg.max_unpool2d(*pooled, kernel, stride, output_size=x.shape, layout=layout)
 
     formula = in_layout(lambda x: max_unpool2d(*max_pool2d(x, kernel, stride), x.shape[-2:]), layout)
-    return Formula(f"max_unpool2d {name}", record, formula, (x,))
+    return Formula(f"max_unpool2d {name}", record, formula, (images(x),))
 
 
 case = cases_of(max_pool2d, return_indices=True)
@@ -91,15 +91,15 @@ CASES = [
     Formula(
         "max_pool2d after relu and before a linear layer",
         lambda x, w: tg.linear(tg.max_pool2d(tg.relu(x), 2).flatten(1), w),
-        lambda x, w: max_pool2d(np.maximum(x, 0), 2)[0].reshape(3, -1) @ w.T,
-        ((3, 10, 6, 6), (4, 90)),
+        lambda x, w: max_pool2d(np.maximum(x, 0), 2)[0].reshape(len(x), -1) @ w.T,
+        (batched((3, 10, 6, 6)), (4, 90)),
     ),
     case("large tiles", (2, 33, 8, 9), 4),
     Formula(
         "max_pool1d",
         lambda x: tg.max_pool1d(x, 2, return_indices=True),
         lambda x: tuple(result[:, :, 0] for result in max_pool2d(x[:, :, None], (1, 2))),
-        ((2, 3, 9),),
+        (batched((2, 3, 9)),),
     ),
     round_trip("of an odd image", (2, 17, 5, 7), 2, 2),
     round_trip("overlapping, in NHWC", (5, 4, 15), 2, 1, "NHWC"),
@@ -107,7 +107,7 @@ CASES = [
         "max_unpool2d with repeated indices",
         lambda x, indices: tg.max_unpool2d(x, indices, 2),
         lambda x, indices: max_unpool2d(x, indices, (4, 6)),
-        (REPEATED_INDICES.shape, REPEATED_INDICES),
+        (batched(REPEATED_INDICES.shape), batched(REPEATED_INDICES)),
     ),
     average("tiles of an odd image", (2, 17, 7, 6), 2),
     average("overlapping", (1, 31, 7, 8), 3, stride=2, padding=1),

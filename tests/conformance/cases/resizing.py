@@ -6,7 +6,7 @@ import numpy as np
 import tapegraph as tg
 from tapegraph.opcodes.native.resizing import Coordinates, Resize, Sampling
 from tapegraph.tensor import Tensor, recorder_of
-from tests.conformance.case import Formula
+from tests.conformance.case import Formula, Free, batched, images
 from tests.conformance.windows import in_layout
 
 HALF = Fraction(1, 2)
@@ -31,7 +31,7 @@ def padding(name, x, widths, mode="constant", value=None, layout="NCHW"):
         f"pad {name}",
         lambda x: tg.pad(x, widths, mode, value, layout=layout),
         in_layout(lambda x: pad(x, widths, mode, value), layout),
-        (x,),
+        (images(x) if isinstance(x, tuple) else x,),
     )
 
 
@@ -84,7 +84,7 @@ def interpolation(name, x, meaning, layout="NCHW", **settings):
         f"interpolate {name}",
         lambda x: tg.interpolate(x, layout=layout, **settings),
         in_layout(lambda x: resize(x, *meaning), layout),
-        (x,),
+        (images(x),),
     )
 
 
@@ -93,7 +93,7 @@ def onnx_mode(x, sizes, sampling, coordinates, **settings):
         f"resize {sampling} {coordinates}",
         lambda x: record_resize(x, sizes, sampling, coordinates, **settings),
         lambda x: resize(x, sizes, sampling, coordinates, **settings),
-        (x,),
+        (batched(x),),
     )
 
 
@@ -105,6 +105,18 @@ CASES = [
     padding("replicate on three axes", (2, 3, 1, 4), (2, -1, 1, 3, 1, 0), "replicate"),
     padding("circular", (1, 2, 3, 4), (4, 1, 0, 2), "circular"),
     padding("no images", (0, 2, 3, 3), (1, 1, 1, 1), "replicate"),
+    Formula(
+        "pad to a multiple of 4, and cut by a free size",
+        lambda x: tg.pad(x, (0, -x.shape[2] % 4, x.shape[1] // 3, -(x.shape[1] // 2)), "replicate"),
+        lambda x: pad(x, (0, -x.shape[2] % 4, x.shape[1] // 3, -(x.shape[1] // 2)), "replicate", None),
+        (Free((2, 5, 7), height=1, width=2),),
+    ),
+    Formula(
+        "interpolate by a factor that the smaller of two widths drops",
+        lambda x: tg.interpolate(x, scale_factor=1.3, mode="linear"),
+        lambda x: resize(x, (7,), "linear", "half_pixel", (1.3,)) if x.shape[2] == 6 else x,
+        (Free((2, 3, 6), width=2),),
+    ),
     interpolation("nearest by a whole factor", (2, 33, 3, 4), ((6, 8), "floor", "asymmetric"), scale_factor=2),
     interpolation("nearest up and down", (1, 3, 5, 7), ((8, 3), "floor", "asymmetric"), size=(8, 3)),
     interpolation(

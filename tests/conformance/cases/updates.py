@@ -23,8 +23,8 @@ def adam(w, g, state, step, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, am
     return w - lr * mean / (1 - betas[0] ** step) / (np.sqrt(square / (1 - betas[1] ** step)) + eps)
 
 
-def adamw(w, g, state, step, lr, weight_decay=1e-2):
-    return adam(w * (1 - lr * weight_decay), g, state, step, lr)
+def adamw(w, g, state, step, lr, weight_decay=1e-2, **settings):
+    return adam(w * (1 - lr * weight_decay), g, state, step, lr, **settings)
 
 
 def rmsprop(w, g, state, step, lr, alpha=0.99, eps=1e-8, weight_decay=0, momentum=0, centered=False):
@@ -56,6 +56,34 @@ def optimizer_case(kind, update, maximize=False, **settings):
         return tape, runs
 
     return Scenario(f"{kind.__name__} {settings} {maximize=}", make)
+
+
+def cycled_case(kind, update, **settings):
+    """A linear cycle of five steps that peaks at the third."""
+
+    def make(dtype):
+        rng, tape = np.random.default_rng(0), tg.Tape()
+        w = rng.standard_normal((3, 7)).astype(dtype)
+        parameter = tape.parameter("w", w)
+        optimizer = kind([parameter], **settings)
+        cycle = {"base_momentum": 0.5, "max_momentum": 0.9, "div_factor": 5, "final_div_factor": 1}
+        scheduler = tg.optim.lr_scheduler.OneCycleLR(
+            optimizer, 0.5, 5, pct_start=0.6, anneal_strategy="linear", **cycle
+        )
+        with tape.record("train"):
+            (parameter * tape.input("g", w.shape, dtype)).backward()
+            optimizer.step()
+            scheduler.step()
+        runs, state, maximize = [], {}, settings.get("maximize", False)
+        others = {name: value for name, value in settings.items() if name not in ("maximize", "momentum")}
+        for step, (lr, momentum) in enumerate([(0.1, 0.9), (0.3, 0.7), (0.5, 0.5), (0.3, 0.7)], 1):
+            g = rng.standard_normal(w.shape).astype(dtype)
+            cycled = {"betas": (momentum, 0.999)} if issubclass(kind, tg.optim.Adam) else {"momentum": momentum}
+            w = update(np.float64(w), np.float64(-g if maximize else g), state, step, lr, **others, **cycled)
+            runs.append(Run("train", {"g": g}, {"w": w} | {f"w.{name}": value for name, value in state.items()}))
+        return tape, runs
+
+    return Scenario(f"{kind.__name__} in one cycle {settings}", make)
 
 
 def swap(dtype):
@@ -119,6 +147,9 @@ CASES = [
     optimizer_case(tg.optim.AdamW, adamw, weight_decay=0.3),
     optimizer_case(tg.optim.RMSprop, rmsprop),
     optimizer_case(tg.optim.RMSprop, rmsprop, alpha=0.9, weight_decay=0.1, momentum=0.5, centered=True),
+    cycled_case(tg.optim.SGD, sgd, momentum=0.9, nesterov=True),
+    cycled_case(tg.optim.AdamW, adamw, amsgrad=True),
+    cycled_case(tg.optim.RMSprop, rmsprop, maximize=True),
     Scenario("copy_ swaps two tensors", swap),
     Scenario("copy_ computes the whole value first", shift_in_place),
     Scenario("gradients accumulate over batches of changing size", changing_batch),

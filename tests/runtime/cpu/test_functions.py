@@ -12,7 +12,7 @@ from tapegraph.runtime.cpu.machine import host_machine
 from tapegraph.runtime.cpu.steps.maps import add_map
 from tapegraph.runtime.cpu.steps.schedule import Schedule
 from tapegraph.runtime.cpu.table import Table
-from tapegraph.runtime.cpu.team import Team
+from tapegraph.runtime.cpu.thread_pool import ThreadPool
 
 EXACT = {
     "exp": np.exp,
@@ -28,8 +28,8 @@ def on_the_cpu(operation, x):
     source, target, y = allocate(x.shape, x.dtype), allocate(x.shape, x.dtype), np.empty_like(x)
     schedule = Schedule(host_machine(), 1, set())
     add_map(schedule, flatten([apply(operation, source)], x.shape, [target]))
-    table = Table(schedule.calls, lambda view: (x if view == source else y).ctypes.data)
-    Team(1).run(table.address, table.steps, parallel=False)
+    table = Table(schedule.steps, lambda buffer: (x if buffer is source.buffer else y).ctypes.data, schedule.machine)
+    ThreadPool(1, schedule.machine).run(table.address, table.steps, parallel=False)
     return y
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import tapegraph as tg
 from benchmarks.contenders import Work, record
-from tapegraph.runtime.cpu import planning
+from tapegraph.runtime import devices
 from tapegraph.runtime.cpu.machine import Machine, host_machine
 from tapegraph.runtime.devices import choose_target
 from tapegraph.runtime.plan import make_plan
@@ -18,12 +18,12 @@ from tests.conformance.guards import replay_poisoned
 from tests.support import relative_error
 
 # The host's tiles, and those of AVX2 and of NEON, which the host's compiler then lays on its own registers.
-MACHINES = list(dict.fromkeys([host_machine(), Machine(32, 16), Machine(16, 32)]))
+MACHINES = list(dict.fromkeys([host_machine(), Machine(32, frozenset({"avx2"})), Machine(16, frozenset({"neon"}))]))
 
 
 @pytest.fixture(params=MACHINES, ids=lambda machine: f"{8 * machine.vector_bytes}-bit")
 def machine(request, monkeypatch):
-    monkeypatch.setattr(planning, "host_machine", lambda: request.param)
+    monkeypatch.setattr(devices, "host_machine", lambda: request.param)
 
 
 def check(torch, function, shapes, threads=3, dtype="float32"):
@@ -47,7 +47,7 @@ def check(torch, function, shapes, threads=3, dtype="float32"):
             for name, value in expected.items():
                 assert relative_error(returned[name], value) < (1e-5 if dtype == "float32" else 1e-11), name
     data = data_of(tape)
-    return [step.kernel for step in make_plan(data, data.programs["main"], 1, target, tuple(expected)).steps]
+    return [step.kernel for step in make_plan(data, data.programs["main"], {"batch": 1}, target, tuple(expected)).steps]
 
 
 @pytest.mark.usefixtures("machine")
@@ -87,7 +87,7 @@ def test_depthwise_convolution_has_its_own_tile(torch, stride, kernel):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TAPEGRAPH_TEST_GEOMETRIES", 24))))
 def test_random_convolutions_of_many_channels(torch, monkeypatch, seed):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(planning, "host_machine", lambda: MACHINES[seed % len(MACHINES)])
+    monkeypatch.setattr(devices, "host_machine", lambda: MACHINES[seed % len(MACHINES)])
     groups = int(rng.choice([1, 1, 1, 3, 24]))
     channels, filters = (groups * int(rng.choice([1, 2, 3] if groups > 3 else [1, 3, 8, 19, 70])) for _ in range(2))
     kernel, stride, dilation = (rng.choice(each, 2).tolist() for each in ([1, 2, 3, 3, 9], [1, 1, 2, 3], [1, 1, 2]))
@@ -137,7 +137,7 @@ def test_transposing_copies(torch, shape, dtype):
 @pytest.mark.usefixtures("machine")
 def test_every_convolution_of_a_resnet_at_batch_1_has_work_for_sixteen_cores():
     data = data_of(record(Work("ResNet-18", 1)))
-    plan = make_plan(data, data.programs["step"], 1, choose_target("cpu", 16))
+    plan = make_plan(data, data.programs["step"], {"batch": 1}, choose_target("cpu", 16))
     convolutions = [step for step in plan.steps if step.kernel in ("product", "winograd")][:-1]
     assert [step.threads for step in convolutions] == [16] * 20
 
@@ -145,7 +145,7 @@ def test_every_convolution_of_a_resnet_at_batch_1_has_work_for_sixteen_cores():
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TAPEGRAPH_TEST_GEOMETRIES", 24))))
 def test_random_layouts_of_maps_sums_and_products(torch, monkeypatch, seed):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(planning, "host_machine", lambda: MACHINES[seed % len(MACHINES)])
+    monkeypatch.setattr(devices, "host_machine", lambda: MACHINES[seed % len(MACHINES)])
     shape = rng.choice([1, 2, 7, 8, 17, 33, 70, 131], 4)
     while shape.prod() > 400_000:
         shape[rng.integers(4)] = 3
@@ -164,3 +164,17 @@ def test_random_layouts_of_maps_sums_and_products(torch, monkeypatch, seed):
 
     shapes = [[int(sizes[axis]) for axis in order] for sizes, order in zip(logical, orders, strict=False)]
     check(torch, graph, shapes, int(rng.integers(1, 17)), "float64" if seed % 4 == 3 else "float32")
+
+
+def test_a_large_product_that_ends_in_a_comparison():
+    rng, tape = np.random.default_rng(0), tg.Tape()
+    a, b = (np.float32(rng.integers(-3, 4, shape)) for shape in ((100, 8), (8, 96)))
+    with tape.record("main"):
+        tape.output("y", tape.input("a", a.shape) @ tape.input("b", b.shape) > 0)
+    for _, returned in replay_poisoned(tape, [Run("main", {"a": a, "b": b}, {})], choose_target("cpu", 2)):
+        np.testing.assert_array_equal(returned["y"], a @ b > 0)
+
+
+def test_padding_of_a_wide_image_whose_taps_lie_far_apart(torch):
+    """A row of taps that lies in the padding is read from a block of zeros, which it must not outgrow."""
+    check(torch, lambda f, x, w: f.conv2d(x, w, None, 1, (1, 0), 1, 3000), [(1, 3000, 2, 380), (3000, 1, 3, 1)])

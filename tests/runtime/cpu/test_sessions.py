@@ -1,4 +1,4 @@
-"""The thread team, and packed copies of weights."""
+"""The thread pool."""
 
 import os
 import subprocess
@@ -11,10 +11,10 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.session import executor_of
-from tests.support import relative_error
 
 rng = np.random.default_rng(0)
 WEIGHT, IMAGES = rng.standard_normal((64, 64, 3, 3), np.float32), rng.standard_normal((8, 64, 16, 16), np.float32)
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
 
 
 @pytest.fixture
@@ -36,28 +36,6 @@ def workers():
     return [thread for thread in threading.enumerate() if thread.name == "tapegraph-cpu"]
 
 
-def test_packed_weights_follow_every_change(tape):
-    with tg.Session(tape, "cpu") as session:
-        first = predict(session)
-        predict(session, 5)
-        session.run("halve")
-        assert relative_error(predict(session), first / 2) < 1e-6
-        session.write("scale", np.full((64, 1, 1), 3))
-        assert relative_error(predict(session, 5), first[:5] * 1.5) < 1e-5
-        session.write("w", -WEIGHT)
-        assert relative_error(predict(session), first * -3) < 1e-6
-
-
-def test_plans_share_their_packed_weights(tape):
-    with tg.Session(tape, "cpu") as session:
-        for batch in (8, 7, 6):
-            predict(session, batch)
-        executor = executor_of(session)
-        plan, _ = executor.prepare(tg.tape.data_of(tape).programs["predict"], [IMAGES.shape])
-        held = sum(block.nbytes for block in executor._backend.copies.blocks.values())
-        assert held == plan.packed_bytes > WEIGHT.nbytes
-
-
 def test_the_same_thread_count_gives_the_same_bits(tape):
     with tg.Session(tape, "cpu", threads=7) as session:
         assert len({predict(session).tobytes() for _ in range(50)}) == 1
@@ -67,14 +45,15 @@ def test_idle_workers_sleep_and_closing_ends_them(tape):
     before = set(workers())
     with tg.Session(tape, "cpu", threads=3) as session:
         first = predict(session)
-        team, deadline = executor_of(session)._backend._team, time.monotonic() + 60
-        while team._sleepers < 2 and time.monotonic() < deadline:
+        pool, deadline = executor_of(session)._backend._pool, time.monotonic() + 60
+        while pool._sleepers < 2 and time.monotonic() < deadline:
             time.sleep(0.01)
-        assert team._sleepers == len(set(workers()) - before) == 2
+        assert pool._sleepers == len(set(workers()) - before) == 2
         np.testing.assert_array_equal(predict(session), first)
     assert set(workers()) <= before
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_starts_its_own_workers(tape):
     with tg.Session(tape, "cpu", threads=2) as session:
@@ -96,6 +75,7 @@ assert "numba" not in sys.modules
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.tape"], check=True)
 
 
+@needs_fork
 def test_a_fork_while_another_thread_compiles_does_not_hang(tmp_path):
     script = """
 import os, threading, time, tapegraph as tg

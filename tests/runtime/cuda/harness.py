@@ -7,7 +7,7 @@ import numpy as np
 import tapegraph as tg
 from tapegraph.opcodes.primitives.builder import Builder
 from tapegraph.opcodes.primitives.view import allocate
-from tapegraph.runtime.cuda.planning import select_steps
+from tapegraph.runtime.cuda.planning.selection import select_steps
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.reference.primitives import run_node
 from tests.conformance.case import TOLERANCE
@@ -41,7 +41,7 @@ class Bench(Builder):
         expected |= {buffer: np.empty(buffer.count, buffer.dtype) for buffer in written}
         with np.errstate(all="ignore"):
             for node in self.nodes:
-                run_node(node, expected)
+                run_node(node, expected.__getitem__)
         actual = self._on_cuda(self.steps(allow_tf32), written)
         return [(actual[buffer], expected[buffer]) for buffer in written]
 
@@ -53,8 +53,8 @@ class Bench(Builder):
                 np.testing.assert_array_equal(actual, expected)
 
     def _on_cuda(self, steps, wanted):
-        from tapegraph.runtime.cuda.context import context_of
-        from tapegraph.runtime.cuda.stream import Stream
+        from tapegraph.runtime.cuda.driver.context import context_of
+        from tapegraph.runtime.cuda.driver.stream import Stream
 
         with ExitStack() as stack:
             stream, blocks = Stream(context_of(0)), {}

@@ -11,20 +11,21 @@ import pytest
 import tapegraph as tg
 from benchmarks.contenders import Work, record
 from tapegraph.opcodes.dtypes import FLOAT64
-from tapegraph.runtime.cuda.batching import joined_kernel, launch_groups
+from tapegraph.runtime.cuda.planning.batching import joined_kernel, launch_groups
+from tapegraph.runtime.cuda.planning.steps import LibraryProduct
 from tapegraph.runtime.cuda.specs import COPY
-from tapegraph.runtime.cuda.steps import LibraryProduct
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.plan import make_plan
-from tapegraph.tape import data_of
+from tapegraph.self_test.trials import TRIALS
+from tapegraph.tape import data_of, tape_of
 from tests.conformance.case import TOLERANCE
-from tests.conformance.test_conformance import CASES
+from tests.conformance.test_conformance import FIXED_CASES
 from tests.emulated.cubins import read_cubin
 from tests.runtime.cuda.harness import classifier, examples
 
 pytest.importorskip("numba_cuda", reason="the CUDA toolchain is not installed: pip install 'tapegraph[cuda]'")
 
-from tapegraph.runtime.cuda import compiler
+from tapegraph.runtime.cuda.codegen import compiler
 
 MODELS = [
     Work("MLP", 32, "Adam"),
@@ -37,7 +38,7 @@ MODELS = [
 def kernels_of(tape, batch=1, allow_tf32=False):
     data, kernels = data_of(tape), set()
     for program in data.programs.values():
-        plan = make_plan(data, program, batch, Target("cuda", allow_tf32=allow_tf32))
+        plan = make_plan(data, program, {"batch": batch}, Target("cuda", allow_tf32=allow_tf32))
         for first, *others in launch_groups(plan):
             step = plan.steps[first]
             launches = step.fallback if isinstance(step, LibraryProduct) else [step]
@@ -47,20 +48,20 @@ def kernels_of(tape, batch=1, allow_tf32=False):
 
 @cache
 def all_kernels():
-    of_cases = [kernels_of(case.make(dtype)[0], 3) for case in CASES for dtype in TOLERANCE]
+    of_cases = [kernels_of(case.make(dtype)[0], 3) for case in FIXED_CASES for dtype in TOLERANCE]
     of_models = [kernels_of(record(work), work.batch, allow_tf32) for work in MODELS for allow_tf32 in (False, True)]
     return {COPY}.union(*of_cases, *of_models)
 
 
 def faults(kernel, module):
     """What is correct but slow."""
-    terms = [term for site in kernel.sites for term in site.formula.terms]
+    terms = [term for slot in kernel.slots for term in slot.formula.terms]
     # An int64 quotient that a formula asks for divides in 64 bits only for values that 32 cannot hold.
     statements = [statement for statement in module.program.statements if not statement.startswith("@%wide ")]
     opcodes = {word for statement in statements for word in statement.split()[:2]}
     # The maths library reduces a huge angle with float64 and a local array, on a path that others skip.
     has_angles = any(term.operation in ("sin", "cos") for term in terms)
-    float64 = FLOAT64 in {kernel.skeleton.dtype, *(term.dtype for term in terms)}
+    float64 = FLOAT64 in {kernel.template.dtype, *(term.dtype for term in terms)}
     checks = {
         "float64": not (float64 or has_angles) and any(".f64" in opcode for opcode in opcodes),
         "64-bit division": bool(opcodes & {"div.s64", "div.u64", "rem.s64", "rem.u64"}),
@@ -78,17 +79,17 @@ def test_every_kernel_assembles_with_no_float64_wide_division_or_spills(capabili
         assert module.architecture == 10 * capability[0]
         found.update(dict.fromkeys(faults(kernel, module), kernel))
     assert found == {}
-    assert {kernel.skeleton.name for kernel in all_kernels()} == {"copy", "map", "maps", "reduce", "scatter", "product"}
+    assert {kernel.template.name for kernel in all_kernels()} == {"copy", "map", "maps", "reduce", "scatter", "product"}
 
 
 def test_a_product_s_loop_holds_at_least_four_levels_of_its_sums():
     for kernel in kernels_of(record(MODELS[2]), 64):
-        if tile := kernel.skeleton.tile:
-            assert compiler.kernel_ptx(kernel).count("fma.rn") >= 4 * tile.rows * tile.columns / kernel.skeleton.threads
+        if tile := kernel.template.tile:
+            assert compiler.kernel_ptx(kernel).count("fma.rn") >= 4 * tile.rows * tile.columns / kernel.template.threads
 
 
 def test_spills_would_be_seen():
-    kernel = max(kernels_of(record(MODELS[2]), 64), key=lambda kernel: kernel.skeleton.tile or ())
+    kernel = max(kernels_of(record(MODELS[2]), 64), key=lambda kernel: kernel.template.tile or ())
     starved = compiler.kernel_ptx(kernel).replace(".minnctapersm 3", ".minnctapersm 12")
     image = np.frombuffer(compiler.assemble(starved, (9, 0)), np.uint8)
     assert faults(kernel, read_cubin(image.ctypes.data)) == ["spills"]
@@ -135,6 +136,37 @@ def test_a_second_process_finds_the_cubins_and_imports_no_compiler(stand_in, tmp
 def test_a_broken_toolchain_says_what_to_install(monkeypatch, tmp_path):
     (kernel, *_) = kernels_of(classifier())
     monkeypatch.setenv("TAPEGRAPH_CACHE", str(tmp_path))
-    monkeypatch.setattr(compiler, "kernel_ptx", lambda kernel: ".version 99.0")
+    monkeypatch.setattr(compiler, "kernel_ptx", lambda kernel: "this is no PTX")
     with pytest.raises(tg.DeviceError, match=r"(?s)could not be compiled.*tapegraph\[cuda\]"):
         compiler.cubin(kernel, (9, 0))
+
+
+def test_the_assembler_is_given_a_ptx_version_that_cuda_12_knows():
+    (kernel, *_) = kernels_of(classifier())
+    assert b".version 8.1" in compiler.cubin(kernel, (9, 0))
+
+
+def test_an_older_assembler_is_given_only_options_that_it_knows(monkeypatch):
+    create, options = compiler.nvjitlink.create, []
+    monkeypatch.setattr(compiler.nvjitlink, "version", lambda: (12, 4))
+    monkeypatch.setattr(
+        compiler.nvjitlink, "create", lambda count, given: options.extend(given) or create(count, given)
+    )
+    compiler.assemble(compiler.kernel_ptx(COPY), (9, 0))
+    assert options == ["-arch=sm_90", "-lineinfo"]
+
+
+def test_another_assembler_does_not_get_the_cubins_of_this_one(monkeypatch):
+    (kernel, *_) = kernels_of(classifier())
+    compiler.cubin(kernel, (9, 0))
+    monkeypatch.setattr(compiler.nvjitlink, "version", lambda: (12, 8))
+    monkeypatch.setattr(compiler, "cached", lambda key, build: key)
+    assert "(12, 8)" in compiler.cubin(kernel, (9, 0))
+
+
+def test_every_template_and_tile_has_a_trial():
+    def templates(kernels):
+        return {(kernel.template.name, kernel.template.tile) for kernel in kernels}
+
+    tried = [kernels_of(tape_of(trial.make()[0]), allow_tf32=trial.allow_tf32) for trial in TRIALS]
+    assert templates(all_kernels()) == templates({COPY}.union(*tried))

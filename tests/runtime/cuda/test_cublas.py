@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
-from tapegraph.runtime.cuda import products
+from tapegraph.runtime.cuda.planning import products
 from tests.support import relative_error
 
 RNG = np.random.default_rng(0)

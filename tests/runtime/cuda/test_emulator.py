@@ -78,8 +78,8 @@ def test_an_unknown_instruction_is_an_error_even_if_it_never_runs(statement):
 
 @pytest.fixture
 def stream(stand_in):
-    from tapegraph.runtime.cuda.context import context_of
-    from tapegraph.runtime.cuda.stream import Stream
+    from tapegraph.runtime.cuda.driver.context import context_of
+    from tapegraph.runtime.cuda.driver.stream import Stream
 
     stream = Stream(context_of(0))
     yield stream
@@ -105,7 +105,8 @@ def test_a_capture_allows_no_waiting_and_no_pageable_memory(stream):
     block = stream.allocate(8)
     with stream.context:
         for work in (stream.synchronize, lambda: stream.upload(block.address, np.zeros(1))):
-            with pytest.raises(tg.DeviceError, match="STREAM_CAPTURE_UNSUPPORTED"):
-                stream.capture([work])
+            with pytest.raises(tg.DeviceError, match="STREAM_CAPTURE_INVALIDATED") as raised:
+                stream._capture_once([work])
+            assert "STREAM_CAPTURE_UNSUPPORTED" in str(raised.value.__context__)
         stream.synchronize()
     block.free()

@@ -8,8 +8,8 @@ import pytest
 from tapegraph.opcodes.dtypes import BOOL, DTYPES, FLOATS, INTEGERS
 from tapegraph.opcodes.errors import DeviceError
 from tapegraph.opcodes.primitives import expr
-from tapegraph.opcodes.primitives.view import allocate, positions
-from tapegraph.runtime.cuda import sites, steps
+from tapegraph.opcodes.primitives.view import allocate, iota
+from tapegraph.runtime.cuda.planning import arguments, steps
 from tests.runtime.cuda.harness import Bench
 
 UNARY = {"neg", "abs", "sqrt", "floor", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"}
@@ -21,7 +21,9 @@ def awkward(dtype):
         return np.array([0.0, -0.0, np.nan, *ordinary, *np.negative(ordinary)], dtype)
     if dtype == BOOL:
         return np.array([False, True])
-    return np.array([0, 1, -1, 7, -7, 31, 1000, np.iinfo(dtype).max, np.iinfo(dtype).min], dtype)
+    # Cut to half its bits, as a 32-bit shortcut would cut an int64, the last is 3.
+    extremes = [np.iinfo(dtype).max, np.iinfo(dtype).min, 2 ** (4 * dtype.itemsize) + 3]
+    return np.array([0, 1, -1, 7, -7, 31, 1000, *extremes], dtype)
 
 
 def operations_on(dtype):
@@ -60,19 +62,19 @@ def test_a_map_reads_shifted_reversed_and_broadcast_views(cuda, width, dtype):
     wide = bench.random((3, width + 4), dtype)
     shifted = [wide.slice(1, start, width) for start in (0, 1, 4)]
     backwards, row = wide.slice(1, width - 1, width, -1), bench.random((width,), dtype)
-    bench.compute(shifted[0] * shifted[1] + shifted[2] * backwards + row + positions((3, width)).to(wide.dtype))
+    bench.compute(shifted[0] * shifted[1] + shifted[2] * backwards + row + iota((3, width)).to(wide.dtype))
     bench.check()
 
 
 def test_a_map_of_more_axes_than_usual(cuda):
     bench = Bench()
     bench.dense(bench.random((2, 3) * 4 + (2,)).permute(*range(8, -1, -1)))
-    assert bench.steps()[0].code.sites[0].rank == 9
+    assert bench.steps()[0].code.slots[0].rank == 9
     bench.check()
 
 
 def test_a_map_too_large_for_one_launch_is_sliced(cuda, monkeypatch):
-    for module in (sites, steps):
+    for module in (arguments, steps):
         monkeypatch.setattr(module, "INDEX_LIMIT", 200)
     bench = Bench()
     bench.dense(bench.random((9, 7, 12)).slice(0, 8, 9, -1).permute(1, 0, 2) * bench.random((12,)))
@@ -89,7 +91,7 @@ def test_a_reduction_beyond_32_bit_offsets_is_refused():
 
 def test_division_by_multiplying_is_exact_up_to_the_limit():
     for divisor in (1, 2, 3, 7, 641, 2**16, 2**16 + 1, 2**30 + 3, 2**31 - 1):
-        multiplier, shift = sites.division_magic(divisor)
+        multiplier, shift = arguments.division_magic(divisor)
         last_multiple = (2**31 - 1) // divisor * divisor
         for n in (0, divisor - 1, divisor, last_multiple - 1, last_multiple, 2**31 - 1):
             assert multiplier < 2**32

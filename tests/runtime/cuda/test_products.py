@@ -1,17 +1,20 @@
 """The tiled kernel in each of its shapes. Thresholds are lowered, so that small problems take the large tiles."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 import tapegraph as tg
 from tapegraph.opcodes.dtypes import FLOAT32
-from tapegraph.opcodes.primitives.nodes import CHANNELS_LAST, ConvGeometry, ConvPass
+from tapegraph.opcodes.primitives.nodes import ConvGeometry, ConvPass, channels_last_order
 from tapegraph.opcodes.primitives.view import allocate
-from tapegraph.runtime.cuda import products
+from tapegraph.runtime.cuda.planning import products
 from tapegraph.runtime.cuda.specs import LARGE_TILE, NARROW_TILE, SMALL_TILE
 from tests.emulated.state import Gpu
 from tests.runtime.cuda.harness import Bench
-from tests.support import relative_error
+from tests.support import norm_error, relative_error
 
 
 @pytest.fixture(params=["small", "large", "tf32"])
@@ -19,18 +22,21 @@ def tiling(request, monkeypatch):
     if request.param != "small":
         monkeypatch.setattr(products, "LARGE_WORK", 1)
         monkeypatch.setattr(products, "LARGE_WORK_PER_IMAGE", 1)
+    if request.param == "tf32":
+        request.getfixturevalue("tensor_cores")
     return request.param
 
 
 def check(bench, tiling):
-    tiles = {step.skeleton.tile for step in bench.steps(tiling == "tf32")} - {None}
+    tiles = {step.template.tile for step in bench.steps(tiling == "tf32")} - {None}
     large = {tile._replace(tensor_cores=tiling == "tf32") for tile in (LARGE_TILE, NARROW_TILE)}
     assert tiles
     assert tiles <= ({SMALL_TILE} if tiling == "small" else large)
     for actual, expected in bench.run(tiling == "tf32"):
         # Rounding to TF32 errs by 3e-4. Cutting the low bits off would err by twice that.
         low, high = (1e-4, 4e-4) if tiling == "tf32" else (0, 1e-6)
-        assert low <= relative_error(actual, expected) < high
+        assert low <= norm_error(actual, expected) < high
+        assert relative_error(actual, expected) < (1e-3 if tiling == "tf32" else high)
 
 
 @pytest.mark.parametrize("orders", [((0, 1, 2), (0, 1, 2)), ((0, 2, 1), (0, 2, 1))], ids=["plain", "transposed"])
@@ -49,9 +55,9 @@ def test_matrix_products_around_the_tiles_edges(cuda, tiling, sizes, orders):
 def all_passes(channels, filters, kernel, stride, dilation, before, groups, dtype="float32"):
     bench, cells = Bench(), (9, 11)
     windows = [(size + 2 * before - (kernel - 1) * dilation - 1) // stride + 1 for size in cells]
-    x = bench.random((2, channels, *cells), dtype, CHANNELS_LAST)
+    x = bench.random((2, channels, *cells), dtype, channels_last_order(4))
     w = bench.random((filters, channels // groups, kernel, kernel), dtype)
-    dy = bench.random((2, filters, *windows), dtype, CHANNELS_LAST)
+    dy = bench.random((2, filters, *windows), dtype, channels_last_order(4))
     geometry = ConvGeometry((stride,) * 2, (dilation,) * 2, (before,) * 2, groups)
     for kind, a, b, result in ((ConvPass.OUTPUT, x, w, dy), (ConvPass.INPUT, dy, w, x), (ConvPass.WEIGHT, x, dy, w)):
         bench.convolve(kind, a, b, result.shape, geometry)
@@ -90,11 +96,11 @@ def test_a_contraction_over_scattered_axes(cuda):
     bench = Bench()
     a, b = bench.random((5, 1, 6, 1, 7, 3), order=(5, 2, 0, 4, 1, 3)), bench.random((1, 9, 6, 10, 7, 3))
     bench.contract(a.slice(4, 6, 7, -1), b, [4, 5])
-    assert bench.steps()[0].skeleton.tile == SMALL_TILE
+    assert bench.steps()[0].template.tile == SMALL_TILE
     bench.check()
 
 
-def test_tf32_rounds_to_the_nearest_and_keeps_what_is_not_finite(cuda, monkeypatch):
+def test_tf32_rounds_to_the_nearest_and_keeps_what_is_not_finite(tensor_cores, monkeypatch):
     monkeypatch.setattr(products, "LARGE_WORK", 1)
     place, loudest_nan = 2.0**-10, np.uint32(0x7FFFFFFF).view(np.float32)
     a, bench = np.zeros((70, 2), np.float32), Bench()
@@ -104,7 +110,7 @@ def test_tf32_rounds_to_the_nearest_and_keeps_what_is_not_finite(cuda, monkeypat
     np.testing.assert_array_equal(actual[::40][:7], [1, 1 + place, -1 - place, 2, np.inf, -np.inf, np.nan])
 
 
-def test_tf32_gradients_differ_by_more_than_rounding_only_through_flipped_relus(cuda, monkeypatch):
+def test_tf32_gradients_differ_by_more_than_rounding_only_through_flipped_relus(tensor_cores, monkeypatch):
     monkeypatch.setattr(products, "LARGE_WORK", 1)
     rng, tape = np.random.default_rng(0), tg.Tape()
     x, w, v, seed = (rng.standard_normal(shape, np.float32) for shape in ((256, 96), (96, 128), (128, 72), (256, 72)))
@@ -114,11 +120,11 @@ def test_tf32_gradients_differ_by_more_than_rounding_only_through_flipped_relus(
         (hidden @ second).backward(seeds)
         tape.output("hidden", hidden)
         tape.output("dw", first.grad)
-    with tg.Session(tape, cuda, allow_tf32=True) as session:
+    with tg.Session(tape, "cuda", allow_tf32=True) as session:
         found = session.run("main")
     exact, active = x.astype(np.float64) @ w, found["hidden"] > 0
     assert 0 < np.abs(exact[active != (exact > 0)]).max() < 1e-3 * exact.std()
-    assert relative_error(found["dw"], x.T @ (seed @ v.T * (exact > 0))) > 3e-3
+    assert norm_error(found["dw"], x.T @ (seed @ v.T * (exact > 0))) > 3e-3
     assert relative_error(found["dw"], x.T @ (seed @ v.T * active)) < 6e-4
 
 
@@ -137,5 +143,14 @@ def test_a_gpu_without_tensor_cores_computes_in_float32(stand_in, monkeypatch):
     stand_in.gpus = [Gpu(capability=(7, 5))]
     bench = Bench()
     bench.matmul(bench.random((70, 20)), bench.random((20, 40)))
-    assert bench.steps(allow_tf32=True)[0].skeleton.tile.tensor_cores
+    assert bench.steps(allow_tf32=True)[0].template.tile.tensor_cores
     assert relative_error(*bench.run(allow_tf32=True)[0]) < 1e-6
+
+
+def test_the_tests_of_rounding_skip_on_a_gpu_that_does_not_round(stand_in):
+    code = (
+        "import sys, pytest; from tests.emulated import Gpu, plugged_in\n"
+        "with plugged_in(Gpu(capability=(7, 5))): sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code, __file__, "-q", "-k", "tf32"], text=True)
+    assert " skipped" in printed.splitlines()[-1]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tapegraph.opcodes.primitives.nodes import Combine
+from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tests.runtime.cuda.harness import Bench
 
 
@@ -23,7 +23,7 @@ from tests.runtime.cuda.harness import Bench
     ],
     ids=str,
 )
-@pytest.mark.parametrize(("combine", "dtype"), [(Combine.SUM, "float32"), (Combine.MIN, "int64")])
+@pytest.mark.parametrize(("combine", "dtype"), [(ReduceOp.SUM, "float32"), (ReduceOp.MIN, "int64")])
 def test_every_way_of_sharing_a_reduction(cuda, shape, axes, passes, combine, dtype):
     bench = Bench()
     bench.reduce(combine, bench.random(shape, dtype), axes)
@@ -31,7 +31,7 @@ def test_every_way_of_sharing_a_reduction(cuda, shape, axes, passes, combine, dt
     bench.check()
 
 
-@pytest.mark.parametrize("combine", [Combine.MAX, Combine.MIN])
+@pytest.mark.parametrize("combine", [ReduceOp.MAX, ReduceOp.MIN])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_nan_wins_wherever_it_lies(cuda, combine, axis):
     values = np.random.default_rng(0).standard_normal((150, 150))
@@ -43,12 +43,15 @@ def test_nan_wins_wherever_it_lies(cuda, combine, axis):
     np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize("combine", Combine)
+@pytest.mark.parametrize("combine", ReduceOp)
 @pytest.mark.parametrize(("rows", "count", "cells"), [(1, 50, 7), (33, 20, 5), (3, 40, 2500)])
 def test_a_scatter_combines_in_order_and_skips_strays(cuda, combine, rows, count, cells):
     bench = Bench()
     index = np.random.default_rng(0).integers(-2, cells + 2, (count, rows))
     index[0] = 2**32
-    bench.scatter(combine, bench.random((count, rows)), bench.given(index), 0, cells)
+    if combine is ReduceOp.LAST:
+        bench.overwrite(bench.random((cells, rows)), bench.random((count, rows)), bench.given(index), 0)
+    else:
+        bench.scatter(combine, bench.random((count, rows)), bench.given(index), 0, cells)
     ((actual, expected),) = bench.run()
     np.testing.assert_array_equal(actual, expected)

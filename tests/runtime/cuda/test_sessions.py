@@ -1,5 +1,6 @@
 """What a session asks of the driver, and what it does when the driver says no."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
+from tapegraph.runtime.cache import cache_folder
 from tapegraph.runtime.cuda import probe
 from tapegraph.runtime.cuda.specs import MAX_KERNEL_COPY_BYTES
 from tapegraph.runtime.devices import choose_target, cuda_devices, cuda_problem
@@ -23,8 +25,8 @@ def losses(session, batches):
 
 
 def holdings(driver):
-    """Modules stay, for later sessions."""
-    objects = [value for value, _ in driver.objects.values() if type(value).__name__ != "Module"]
+    """Modules and cuBLAS handles stay, for later sessions."""
+    objects = [value for value, _ in driver.objects.values() if type(value).__name__ not in ("Module", "Handle")]
     return len(objects), len(driver.device_memory), len(driver.pinned_memory)
 
 
@@ -187,3 +189,23 @@ def test_the_stand_in_leaves_no_gpu_behind(stand_in):
     with plugged_in():
         assert cuda_problem() is None
     assert cuda_devices() == []
+
+
+def test_a_driver_too_old_for_the_cuda_packages_is_explained(stand_in, tmp_path):
+    source = "int cuDriverGetVersion(int *version) { *version = 11040; return 0; }"
+    subprocess.run(["cc", "-xc", "-", "-shared", "-o", tmp_path / "libcuda.so.1"], input=source, text=True, check=True)
+    code = "import tapegraph as tg; print(tg.Session(tg.Tape()).device); tg.Session(tg.Tape(), 'cuda')"
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    finished = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert finished.stdout == "cpu\n"
+    assert "DeviceError: the NVIDIA driver supports CUDA 11.4, but 13.0 is needed" in finished.stderr
+
+
+def test_with_a_cache_folder_given_platformdirs_is_not_needed(stand_in):
+    code = (
+        "import sys; sys.modules['platformdirs'] = None\n"
+        "import tapegraph as tg, tests.conftest\n"
+        "with tests.emulated.plugged_in(): print(tg.Session(tg.Tape()).device)"
+    )
+    environment = os.environ | {"TAPEGRAPH_CACHE": str(cache_folder())}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "cuda\n"

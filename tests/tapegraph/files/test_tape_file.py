@@ -1,6 +1,5 @@
 import io
 import pickle
-import signal
 import subprocess
 import sys
 import tracemalloc
@@ -12,7 +11,7 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.files import tape_file
-from tests.fuzz.targets import sealed
+from tests.support import sealed
 
 
 def small_tape():
@@ -82,10 +81,18 @@ def test_unknown_keys_and_metadata_survive_a_session_at_every_level(saved):
     assert saved.read_bytes() == before
 
 
+def with_newer_sizes(program):
+    program["tensors"][0]["shape"] = [["seq", 1, 0]]
+    program.update(ranges=[], required=["ranges"])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda header: header.update(later=1, required=["later"]), "requires 'later', which needs a newer tapegraph"),
+        (lambda header: header.update(seed="a newer kind", required=["later"]), "needs a newer tapegraph"),
+        (lambda header: header["tensors"][0].update(dtype="int4", required=["packing"]), "'w' requires 'packing'"),
+        (lambda header: with_newer_sizes(header["programs"][0]), "requires 'ranges', which needs a newer tapegraph"),
         (lambda header: header.pop("seed"), "lacks the key 'seed'"),
         (lambda header: header.update(programs={}), "must be of type list, not dict"),
         (lambda header: header["tensors"][1].update(id="w"), "'w' occurs twice"),
@@ -146,11 +153,12 @@ def test_loading_holds_the_data_once(saved):
     assert 20 << 20 < peak < 21 << 20
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has neither file size limits nor SIGKILL")
 @pytest.mark.parametrize(
     ("obstacle", "status", "message"),
     [
         ("resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))", 1, "File too large"),
-        ("os.fsync = lambda _: signal.raise_signal(signal.SIGKILL)", -signal.SIGKILL, ""),
+        ("os.fsync = lambda _: signal.raise_signal(signal.SIGKILL)", -9, ""),
     ],
     ids=["no room", "killed"],
 )

@@ -138,3 +138,11 @@ def test_a_refused_export_writes_nothing(tape, tmp_path, name, program, message)
 def test_export_asks_for_the_program_when_it_is_not_clear(tmp_path):
     with pytest.raises(tg.InputError, match="which program"):
         tg.Tape().export(tmp_path / "slim.tape")
+
+
+def test_a_state_dict_has_copies_of_what_is_exported(tape):
+    tape.load_weights(weights())
+    np.testing.assert_equal(tape.state_dict(), weights())
+    assert list(tape.state_dict("train")) == ["w", "scale"]
+    tape.state_dict()["w"][...] = 9
+    assert_holds(tape, weights())

@@ -11,6 +11,7 @@ from tests.tapegraph.nn.peer import assert_agrees, checkpoint, values
 # No other axis has the size of the batch.
 BATCH = 17
 ROWS, SIGNALS, IMAGES = (BATCH, 4), (BATCH, 4, 9), (BATCH, 4, 7, 6)
+VOLUMES = (BATCH, 4, 5, 4, 3)
 ACTIVATIONS = ["ReLU", "ReLU6", "LeakyReLU", "ELU", "GELU", "SiLU", "Sigmoid", "Tanh", "Hardswish", "Softplus", "PReLU"]
 
 
@@ -29,6 +30,13 @@ LAYERS = [
     case("GELU", ROWS, "tanh"),
     case("Softplus", ROWS, 2.0, 1.0),
     case("PReLU", IMAGES, 4, 0.1),
+    case("Mish", ROWS),
+    case("LogSigmoid", ROWS),
+    case("GLU", SIGNALS, 1),
+    case("PixelShuffle", IMAGES, 2),
+    case("PixelUnshuffle", (BATCH, 1, 4, 6), 2),
+    case("Upsample", IMAGES, (9, 4), mode="bicubic"),
+    case("Upsample", IMAGES, (3, 4), mode="area"),
     case("Softmax", SIGNALS, 1),
     case("LogSoftmax", SIGNALS, dim=-1),
     case("Identity", ROWS, 5, unused=True),
@@ -58,6 +66,16 @@ LAYERS = [
     case("AdaptiveMaxPool2d", IMAGES, (3, 2)),
     case("Upsample", IMAGES, scale_factor=2),
     case("Upsample", IMAGES, (9, 10), None, "bilinear", True),
+    case("Conv3d", VOLUMES, 4, 6, (3, 2, 1), (2, 1, 2), (1, 2, 0), (1, 2, 1), 2),
+    case("Conv3d", VOLUMES[1:], 4, 2, 3, padding=(2, 0, 1), padding_mode="reflect"),
+    case("ConvTranspose3d", VOLUMES, 4, 6, (3, 2, 1), (2, 3, 1), (1, 0, 0), (1, 2, 0), 2, False, (2, 1, 1)),
+    case("MaxPool3d", VOLUMES, (3, 2, 3), 2, 1, 1, True, True),
+    case("AvgPool3d", VOLUMES, 3, 2, 1, True, False),
+    case("AvgPool3d", VOLUMES[1:], (1, 2, 2), divisor_override=3),
+    case("AdaptiveAvgPool3d", VOLUMES, (2, None, 1)),
+    case("AdaptiveMaxPool3d", VOLUMES, (3, 2, 2), True),
+    case("Upsample", VOLUMES, scale_factor=(1, 2, 1.5)),
+    case("Upsample", VOLUMES, (3, 7, 4), None, "trilinear", True),
     case("GroupNorm", IMAGES, 2, 4),
     case("GroupNorm", SIGNALS, 4, 4, 0.1, False),
     case("LayerNorm", SIGNALS, 9),
@@ -76,6 +94,8 @@ CHANNEL_NORMS = [
     case("InstanceNorm1d", SIGNALS[1:], 4, affine=True),
     case("InstanceNorm2d", IMAGES, 4),
     case("InstanceNorm2d", IMAGES, 4, 0.1, 0.3, True, True),
+    case("BatchNorm3d", VOLUMES, 4),
+    case("InstanceNorm3d", VOLUMES[1:], 4, 0.1, 0.3, True, True),
 ]
 
 
@@ -95,7 +115,7 @@ def test_hardsigmoid_agrees_with_pytorch(torch):
     assert_agrees(torch, lambda nn: nn.Hardsigmoid(), [3 * values(*ROWS)], dtype="float32")
 
 
-@pytest.mark.parametrize("padding_idx", [None, 1, -2])
+@pytest.mark.parametrize("padding_idx", [None, 0, 1, -2])
 def test_embedding_agrees_with_pytorch(torch, padding_idx):
     assert_agrees(torch, lambda nn: nn.Embedding(5, 3, padding_idx), [np.array([[0, 1, 1], [3, 4, 0]])])
 
@@ -139,6 +159,27 @@ def test_dropout_drops_only_in_training():
     np.testing.assert_allclose(np.unique(result["train"]), [0, 4 / 3])
     assert np.mean(result["train"] == 0) == pytest.approx(0.25, abs=0.02)
     np.testing.assert_array_equal(result["eval"], 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "channels", "cells"),
+    [
+        ("Dropout1d", (4000,), (3,)),
+        ("Dropout2d", (40, 100), (3, 2)),
+        ("Dropout2d", (40, 100), (3,)),
+        ("Dropout3d", (40, 100), (2, 3, 2)),
+        ("Dropout3d", (4000,), (2, 3, 2)),
+    ],
+)
+def test_channel_dropout_drops_whole_channels(name, channels, cells):
+    tape = tg.Tape()
+    with tape.record("main"):
+        tape.output("y", getattr(nn, name)(0.25)(tg.ones(*channels, *cells)))
+    rows = tg.Session(tape, "reference").run("main")["y"].reshape(*channels, -1)
+    assert np.all(rows == rows[..., :1])
+    np.testing.assert_allclose(np.unique(rows), [0, 4 / 3])
+    assert np.mean(rows == 0) == pytest.approx(0.25, abs=0.03)
+    assert np.any(rows[1:] != rows[:-1])
 
 
 @pytest.mark.parametrize(

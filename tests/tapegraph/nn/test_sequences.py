@@ -3,6 +3,10 @@ import pytest
 
 import tapegraph as tg
 from tapegraph import nn
+from tapegraph.runtime.devices import choose_target
+from tapegraph.runtime.plan import make_plan
+from tapegraph.tape import data_of
+from tests.support import instructions, relative_error
 from tests.tapegraph.nn.peer import assert_agrees, values
 
 BATCH, QUERIES, KEYS = 9, 3, 5
@@ -36,6 +40,64 @@ def test_a_recurrent_layer_agrees_with_pytorch(torch, name, options, shape, give
 def test_recurrent_dropout_lies_between_layers_and_only_in_training(torch, training):
     # Dropping everything is the one rate at which two libraries draw the same mask.
     assert_agrees(torch, lambda nn: nn.LSTM(2, 4, 2, dropout=1.0), [values(3, BATCH, 2)], training=training)
+
+
+def trained_on_any_length(name, **options):
+    tape = tg.Tape()
+    layer = tape.add(getattr(nn, name)(3, 20, **options))
+    with tape.record("main"):
+        y, _ = layer(tape.input("x", ("length", "batch", 3)))
+        tape.output("y", y)
+        (y * y).sum().backward()
+        for parameter in layer.parameters():
+            tape.output(parameter.id, parameter.grad)
+    return tape
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+def test_one_saved_recurrent_tape_takes_any_length(torch, name, tmp_path):
+    options = {"num_layers": 2, "bidirectional": True}
+    tape, peer = trained_on_any_length(name, **options), getattr(torch.nn, name)(3, 20, **options)
+    tape.load_weights(peer.state_dict())
+    tape.save(tmp_path / "layer.tape")
+    assert [each.name for each in instructions(tape, "main")].count(name) == 4
+    with tg.Session(tg.load(tmp_path / "layer.tape"), "cpu") as session:
+        for shape in (1, 2, 3), (13, 2, 3):
+            x = values(*shape).astype(np.float32)
+            peer.zero_grad()
+            y, _ = peer(torch.from_numpy(x))
+            (y * y).sum().backward()
+            expected = {"y": y.detach()} | {key: each.grad for key, each in peer.named_parameters()}
+            for key, found in session.run("main", {"x": x}).items():
+                assert relative_error(found, expected[key].numpy()) < 1e-5, key
+
+
+def test_a_time_step_is_one_product_in_each_pass():
+    def products(length):
+        data = data_of(trained_on_any_length("LSTM"))
+        plan = make_plan(data, data.programs["main"], {"batch": 4, "length": length}, choose_target("reference"))
+        return sum(node.kernel == "contract" for node in plan.graph.nodes)
+
+    # The input's projection and the two weights' gradients. Nothing asks for the gradient of the first state.
+    assert [products(length) for length in (2, 9)] == [3 + 2 * length - 1 for length in (2, 9)]
+
+
+def test_recurrent_flops_are_those_of_the_products():
+    ops = tg.cost(trained_on_any_length("GRU"), "main", batch=4, sizes={"length": 7}).to_dict()["ops"]
+    of_input, of_hidden = (2 * 7 * 4 * 60 * width for width in (3, 20))
+    flops = {op["name"]: op["flops"] for op in ops}
+    assert (flops["GRU"], flops["GRU_BACKWARD"]) == (of_input + of_hidden, of_input + 2 * of_hidden)
+
+
+def test_too_many_time_steps_are_refused_before_planning(monkeypatch):
+    tape = trained_on_any_length("RNN", bidirectional=True)
+    with pytest.raises(tg.ShapeError, match=r"take 4,000,000,000 steps .* TAPEGRAPH_MAX_UNROLLED_STEPS"):
+        tg.cost(tape, "main", batch=1, sizes={"length": 10**9})
+    monkeypatch.setenv("TAPEGRAPH_MAX_UNROLLED_STEPS", "12")
+    with tg.Session(tape, "reference") as session:
+        with pytest.raises(tg.ShapeError, match="take 16 steps in all; the limit is 12"):
+            session.run("main", {"x": values(4, 1, 3)})
+        assert session.run("main", {"x": values(3, 1, 3)})["y"].shape == (3, 1, 40)
 
 
 def hidden(*shape):
@@ -102,6 +164,32 @@ def test_a_causal_encoder_needs_no_mask(torch, device):
         return encoder(x, mask, is_causal=True)
 
     assert_agrees(torch, build, [values(BATCH, KEYS, 8)], call, device=device, dtype="float32", batch=BATCH)
+
+
+@pytest.mark.parametrize(
+    ("options", "training"),
+    [({"dropout": 0.0}, True), ({"dropout": 1.0, "norm_first": True}, True), ({"bias": False}, False)],
+)
+def test_a_decoder_layer_agrees_with_pytorch(torch, options, training):
+    masks = [hidden(QUERIES, QUERIES), hidden(QUERIES, KEYS), hidden(BATCH, QUERIES), hidden(BATCH, KEYS)]
+    arrays = [values(QUERIES, BATCH, 4), values(KEYS, BATCH, 4), *masks]
+    assert_agrees(
+        torch, lambda nn: nn.TransformerDecoderLayer(4, 2, 6, **options), arrays, training=training, batch=BATCH
+    )
+
+
+def test_a_causal_decoder_needs_no_mask(torch):
+    def build(nn):
+        layer = nn.TransformerDecoderLayer(8, 2, 6, 0.0, "gelu", batch_first=True, norm_first=True)
+        return nn.TransformerDecoder(layer, 2, nn.LayerNorm(8))
+
+    def call(decoder, x, memory, padding):
+        mask = None if isinstance(x, tg.Tensor) else torch.ones(QUERIES, QUERIES, dtype=torch.bool).triu(1)
+        return decoder(x, memory, mask, memory_key_padding_mask=padding, tgt_is_causal=True)
+
+    assert_agrees(
+        torch, build, [values(BATCH, QUERIES, 8), values(BATCH, KEYS, 8), hidden(BATCH, KEYS)], call, batch=BATCH
+    )
 
 
 @pytest.mark.parametrize("need_weights", [False, True])

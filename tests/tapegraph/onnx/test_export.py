@@ -7,27 +7,25 @@ import pytest
 import tapegraph as tg
 from tapegraph.onnx import writing
 from tapegraph.onnx.builder import WRITERS
-from tapegraph.onnx.exporter import export_onnx
 from tapegraph.onnx.importer import from_onnx
 from tapegraph.opcodes.instruction import OPCODES
-from tests.conformance.case import Formula
 from tests.conformance.cases.dart import CASES as DART_CASES
-from tests.conformance.test_conformance import CASES, case_name
+from tests.conformance.test_conformance import FORMULAS, case_name
+from tests.conformance.test_free_sizes import REFUSALS, freed
 from tests.dart import recordings
 from tests.dart.case import converted
 from tests.dart.table import run_table
 from tests.dart.wire import raw
 from tests.support import instructions, relative_error
-from tests.tapegraph.onnx.models import assert_same, normal, run_peer, run_tape
-
-FORMULAS = [case for case in CASES if isinstance(case, Formula)]
+from tests.tapegraph.onnx.models import assert_same, input_shapes, normal, peer_of, refusal, run_peer, run_tape
+from tests.tapegraph.test_named_sizes import MODELS, training_tape
 
 
 @pytest.fixture
 def export(tmp_path):
     def checked(tape, program="predict"):
         path = tmp_path / "model.onnx"
-        export_onnx(tape, program, path)
+        tape.export(path, program)
         onnx.checker.check_model(path, full_check=True)
         return path
 
@@ -46,8 +44,8 @@ def recorded(function, tape=None, **inputs):
 
 
 def formula_tape(case, dtype):
-    feeds = {f"x{i}": array.astype(dtype) if array.dtype.kind == "f" else array for i, array in enumerate(case.arrays)}
-    return recorded(case.record, **feeds), feeds
+    tape = tg.Tape()
+    return recorded(lambda: case.record(*case.declare_inputs(tape, dtype, gradients=False)), tape)
 
 
 def assert_formula_holds(results, expected):
@@ -62,9 +60,114 @@ def assert_formula_holds(results, expected):
 @pytest.mark.parametrize("case", FORMULAS, ids=case_name)
 def test_formula(export, case):
     # ONNX Runtime has too few float64 kernels to run that form, but it must be valid.
-    export(formula_tape(case, "float64")[0])
-    tape, feeds = formula_tape(case, "float32")
-    assert_formula_holds(run_peer(export(tape), feeds), {f"y{i}": each for i, each in enumerate(case.results)})
+    export(formula_tape(case, "float64"))
+    path = export(formula_tape(case, "float32"))
+    for each in case.instances:
+        assert_formula_holds(run_peer(path, each.feed("float32")), each.outputs)
+
+
+def assert_travels(path, tape, runs):
+    """ONNX Runtime, and a tape imported from the file, give what the tape gives."""
+    peer = peer_of(path)
+    with tg.Session(tape, "reference") as session, tg.Session(from_onnx(path), "reference") as again:
+        for feeds in runs:
+            expected = session.run("predict", feeds)
+            assert_same(peer(feeds), expected)
+            assert_same(again.run("predict", feeds), expected)
+
+
+@pytest.mark.parametrize(
+    "case", [case.instances[0] for case in FORMULAS if case.name.split()[0] not in REFUSALS], ids=case_name
+)
+def test_formula_with_every_size_free(export, case):
+    path = export(formula_tape(freed(case), "float32"))
+    assert_formula_holds(run_peer(path, case.feed("float32")), case.outputs)
+    if case.name == "ctc_loss":
+        assert "Scan: this operator is not supported" in refusal(path)
+    else:
+        assert_formula_holds(run_tape(from_onnx(path), case.feed("float32")), case.outputs)
+
+
+def halves(x):
+    height, width = x.shape[2:]
+    sizes = (width - height) // 3, (height - width) % 4, 7 // (height - 2 * width - 30), height * width // 2
+    return [tg.full((), size) for size in sizes]
+
+
+def pools(x):
+    for kernel, stride, padding in ((3, 2, 1), (2, 3, 0), (3, 2, "same"), (1, 2, "same"), (2, 2, 1)):
+        for ceil_mode in (False, True)[: 1 + (padding != "same")]:
+            yield from tg.max_pool2d(x, kernel, stride, padding, ceil_mode=ceil_mode, return_indices=True)
+            yield from (tg.avg_pool2d(x, kernel, stride, padding, ceil_mode, counts) for counts in (False, True))
+
+
+def slices(x):
+    offset = x.shape[3] - 6
+    bounds = [(None, offset), (offset, None), (-3, 4), (9, -offset)]
+    return [x[:, :, start:stop:step] for start, stop in bounds for step in (1, 3, -2)] + [x[:, :, offset // 2]]
+
+
+WITH_ANY_IMAGE = {
+    "sizes": halves,
+    "pools": lambda x: list(pools(x)),
+    "slices": slices,
+    "nothing": lambda x: (
+        x[:, :, 7:].mean(2),
+        x[:, :, 7:].reshape(x.shape[0], 2, x.shape[3], -1).transpose(0, 3).flatten(2),
+    ),
+    "same convolution": lambda x: tg.conv2d(x, tg.arange(24.0).reshape(2, 2, 3, 2), None, 2, "same"),
+    "padding": lambda x: [
+        tg.pad(x, (x.shape[2] % 3, 1, x.shape[3] % 3 - 1, 0), mode) for mode in ("constant", "reflect", "circular")
+    ],
+    "bins": lambda x: (*tg.adaptive_max_pool2d(x, (3, 5), True), tg.adaptive_avg_pool2d(x, (x.shape[3], 3))),
+    "patches": lambda x: [tg.fold(tg.unfold(x, 3, 1, each, 2), x.shape[2:], 3, 1, each, 2) for each in (1, "same")],
+    "factors": lambda x: [
+        tg.interpolate(x, None, by, mode) for by in (0.7, 1.2, 2.1) for mode in ("nearest", "nearest-exact", "bilinear")
+    ],
+    "sizes to resize to": lambda x: (
+        tg.interpolate(x, (x.shape[3], 1)),
+        tg.interpolate(x, None, 0.3, "bilinear", True),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITH_ANY_IMAGE)
+def test_one_file_takes_any_height_and_width(export, name):
+    tape = recorded(WITH_ANY_IMAGE[name], x=("batch", 2, "height", "width"))
+    assert_travels(export(tape), tape, [{"x": normal(1, 2, *sizes)} for sizes in ((4, 4), (5, 12), (10, 7), (9, 5))])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_models_take_any_size_and_come_back(export, name):
+    (*_, (shape, _), examples), (tape, _) = MODELS[name], training_tape(name)
+    path = export(tape)
+    assert input_shapes(from_onnx(path)) == {"x": shape}
+    assert_travels(path, tape, [{"x": x} for x in examples])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("RNN", {"nonlinearity": "relu"}), ("GRU", {"bias": False}), ("LSTM", {"proj_size": 2})]
+)
+def test_a_recurrent_layer_keeps_its_free_length(export, name, options):
+    tape = tg.Tape()
+    layer = tape.add(getattr(tg.nn, name)(3, 4, 2, batch_first=True, bidirectional=True, **options))
+
+    def twice(x):
+        return layer(x, layer(x)[1])[0]
+
+    path = export(recorded(twice, tape, x=("batch", "length", 3)))
+    assert [node.op_type for node in onnx.load(path).graph.node].count(name) == 8
+    assert {each.id for each in from_onnx(path).parameters()} == {each.id for each in tape.parameters()}
+    assert_travels(path, tape, [{"x": normal(*sizes, 3)} for sizes in ((1, 1), (2, 7))])
+
+
+def test_a_size_is_solved_from_an_input_of_a_derived_shape(export):
+    tape = tg.Tape()
+    with tape.record("predict"):
+        batch, length = tg.zeros("batch", "length").shape
+        flat, rows = tape.input("flat", (batch * length + 1,)), tape.input("rows", (batch,))
+        tape.output("y", flat[1:].reshape(batch, length).sum(0) * length + rows.sum())
+    assert_travels(export(tape), tape, [{"flat": normal(n * m + 1), "rows": normal(n)} for n, m in ((2, 5), (3, 1))])
 
 
 def is_exportable_dart_command(command):
@@ -96,7 +199,8 @@ def test_every_forward_opcode_is_exported():
     missing = {kind.name for kind in OPCODES.values() if kind not in WRITERS and "BACKWARD" not in kind.name}
     serve_gradients = {"COL2IM", "SUM_INTO"}
     update_state = {name for name in missing if name.startswith(("ADAM", "SGD", "RMSPROP", "CLIP_GRAD"))}
-    assert missing == serve_gradients | update_state | {"BATCH_NORM_TRACK", "COUNT_STEP", "MARKOV_COUNT"}
+    # REQUIRE has no result, and ONNX has no operator that refuses a size.
+    assert missing == serve_gradients | update_state | {"REQUIRE", "BATCH_NORM_TRACK", "COUNT_STEP", "MARKOV_COUNT"}
 
 
 WITH_ANY_BATCH = {
@@ -122,13 +226,7 @@ WITH_ANY_BATCH = {
 @pytest.mark.parametrize("name", WITH_ANY_BATCH)
 def test_one_file_takes_any_batch_size(export, name):
     tape = recorded(WITH_ANY_BATCH[name], x=("batch", 4, 5, 6))
-    path = export(tape)
-    again = from_onnx(path)
-    for batch in (1, 2, 5):
-        feeds = {"x": normal(batch, 4, 5, 6)}
-        expected = run_tape(tape, feeds)
-        assert_same(run_peer(path, feeds), expected)
-        assert_same(run_tape(again, feeds), expected)
+    assert_travels(export(tape), tape, [{"x": normal(batch, 4, 5, 6)} for batch in (1, 2, 5)])
 
 
 def classifier(tape):
@@ -177,24 +275,24 @@ def test_one_message_lists_all_that_cannot_be_exported_and_the_file_stays(tmp_pa
     with tape.record("predict"):
         x = tape.input("x", ("batch", 3))
         calls.copy_(calls + 1)
+        tape.output("scaled", x * calls)
         with tape.scope("odd"):
-            tape.output("pooled", tg.adaptive_avg_pool1d(x.T, 2) * calls)
-        (x @ weight).backward()
+            (x @ weight).backward()
         tape.output("slope", weight.grad)
         tape.output("x", x + 1)
     path.write_bytes(b"before")
 
     with pytest.raises(tg.FormatError) as raised:
-        export_onnx(tape, "predict", path)
+        tape.export(path, "predict")
 
-    for part in ("ADAPTIVE_AVG_POOL2D", "'odd'", "MATMUL_ND_BACKWARD_B", "keeps no state (at 'calls')", "input's name"):
+    for part in ("'odd'", "MATMUL_ND_BACKWARD_B", "keeps no state (at 'calls')", "input's name"):
         assert part in str(raised.value)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"before"]
 
 
 def test_program_without_outputs_is_refused(tmp_path):
     with pytest.raises(tg.FormatError, match="has no output"):
-        export_onnx(tg.from_commands({"main": raw((10, "y"))}, {"y": normal(2)}), "main", tmp_path / "model.onnx")
+        tg.from_commands({"main": raw((10, "y"))}, {"y": normal(2)}).export(tmp_path / "model.onnx", "main")
 
 
 def test_names_that_clash(export):

@@ -10,21 +10,17 @@ import pytest
 import tapegraph as tg
 from tapegraph.onnx.importer import from_onnx
 from tests.support import instructions
-from tests.tapegraph.onnx.models import assert_imports_like_peer, assert_same, model_of, normal, run_peer, run_tape
-
-
-def opcodes(tape):
-    return [each.name for each in instructions(tape, "predict")]
-
-
-def parameter_ids(tape):
-    return {each.id for each in tape.parameters()}
-
-
-def refusal(model, shapes=None):
-    with pytest.raises(tg.FormatError) as raised:
-        from_onnx(model, shapes)
-    return str(raised.value)
+from tests.tapegraph.onnx.models import (
+    assert_imports_like_peer,
+    assert_same,
+    model_of,
+    normal,
+    opcodes,
+    parameter_ids,
+    refusal,
+    run_peer,
+    run_tape,
+)
 
 
 def dense_model():
@@ -82,9 +78,6 @@ def test_the_batch_size_as_a_value(device):
 
 def test_a_named_size_needs_to_be_given_once():
     model = model_of("(float[n, time] a, float[n, time] b) => (float[n, time] y) { y = Add(a, b) }")
-    message = refusal(model)
-    assert "--shape a=batch,N" in message
-    assert "--shape b=batch,N" in message
     assert_imports_like_peer(model, {"a": normal(3, 5), "b": normal(3, 5)}, shapes={"a": ("batch", 5)})
     assert_imports_like_peer(model, {"a": normal(1, 7), "b": normal(1, 7)}, shapes={"b": [1, "batch"]})
 
@@ -96,41 +89,14 @@ def test_a_named_size_needs_to_be_given_once():
         ({"x": (1, 4)}, tg.ShapeError, r"\('n', 3\), which \(1, 4\) does not fit"),
         ({"x": (3,)}, tg.ShapeError, "does not fit"),
         ({"x": (-1, 3)}, tg.ShapeError, "negative size"),
-        ({"x": ("n", 3)}, tg.ShapeError, "whole number or 'batch'"),
+        ({"x": ("two words", 3)}, tg.ShapeError, "whole number or a name"),
+        ({"x": ("n", "m")}, tg.ShapeError, "only 'batch' can replace a fixed size"),
         ([1, 3], tg.InputError, "must be a dict"),
     ],
 )
 def test_bad_shapes(shapes, error, message):
     with pytest.raises(error, match=message):
         from_onnx(dense_model(), shapes)
-
-
-def reshaping(batch, first, second):
-    text = f"""(float[{batch}, 4, 6] x) => (float y) {{
-        rows = Reshape(x, first)  shares = Softmax(rows)  y = Reshape(shares, second) }}"""
-    model = model_of(text, first=first, second=second)
-    model.graph.output[0].type.tensor_type.ClearField("shape")
-    return model
-
-
-@pytest.mark.parametrize(("batch", "first"), [(1, [1, -1]), (1, [4, 6]), (1, [-1, 3]), (2, [2, 3, 8]), (2, [8, 6])])
-def test_a_fixed_batch_size_can_be_freed(batch, first):
-    model, x = reshaping(batch, first, [batch, 24]), normal(3 * batch, 4, 6)
-    parts = [run_peer(model, {"x": part})["y"] for part in np.split(x, 3)]
-    assert_same(run_tape(from_onnx(model, {"x": ("batch", 4, 6)}), {"x": x}), {"y": np.concatenate(parts)})
-
-
-def test_each_sample_of_a_freed_batch_gets_the_class_token():
-    text = "(float[1, 4] x) => (float[1, 5] y) { y = Concat<axis = 1>(token, x) }"
-    tape = from_onnx(model_of(text, token=np.float32([[7]])), {"x": ("batch", 4)})
-    assert_same(run_tape(tape, {"x": normal(3, 4)}), {"y": np.insert(normal(3, 4), 0, 7, axis=1)})
-
-
-def test_a_batch_is_not_freed_where_samples_could_mix():
-    assert "cannot be freed" in refusal(reshaping(1, [24], [1, 24]), {"x": ("batch", 4, 6)})
-    for node in ("ReduceSum(x)", "Softmax<axis = 0>(x)", "Gather(x, first)", "Concat<axis = 0>(x, x)"):
-        model = model_of(f"(float[1, 4] x) => (float[1, 4] y) {{ all = {node}  y = Add(x, all) }}", first=0)
-        assert "cannot be freed" in refusal(model, {"x": ("batch", 4)})
 
 
 def test_onnx_names_are_ids_and_survive_a_file(tmp_path):
@@ -200,27 +166,27 @@ def test_spelled_out_layer_norm_and_gelu_are_recognised_only_if_exact(axis, powe
 
 
 def test_one_message_lists_all_that_is_unsupported():
-    text = """(float[n, 1, 4, 4, 4] x, uint8[2] bytes, int64[2] sizes)
+    text = """(float[n, 1, 4, 4, 4, 4] x, uint32[2] bytes, int64[2] sizes)
     => (float a, float b, float c, float d, float e) {
-        first = Atan(x)
-        [second] again = Atan(first)
+        first = Shrink(x)
+        [second] again = Shrink(first)
         volume = Conv(again, w)
         a = other.Mystery(volume)
-        small = Cast<to = 10>(a)
+        small = Cast<to = 4>(a)
         b = Gelu<approximate = "fast">(small)
         c = Reshape(x, sizes)
         d = Relu<leak = 1>(bytes)
         e = Add(x, sizes)
-        unused = Einsum<equation = "i->i">(x)
+        unused = Atanh(x)
     }"""
-    lines = refusal(model_of(text, 20, w=normal(1, 1, 2, 2, 2))).splitlines()
+    lines = refusal(model_of(text, 20, w=normal(1, 1, 2, 2, 2, 2))).splitlines()
     assert lines == [
         "the ONNX model cannot be imported:",
-        "  - the type uint8 is not supported, only float32, float64, int32, int64, bool (at 'bytes')",
-        "  - Atan: this operator is not supported (at 'first', 'second')",
-        "  - Conv: 3 spatial axes are not supported (at 'volume')",
+        "  - the type uint32 is not supported, only float32, float64, int32, int64, bool (at 'bytes')",
+        "  - Shrink: this operator is not supported (at 'first', 'second')",
+        "  - Conv: 4 spatial axes are not supported (at 'volume')",
         "  - other.Mystery: this operator is not supported (at 'a')",
-        "  - Cast: the type float16 is not supported, only float32, float64, int32, int64, bool (at 'small')",
+        "  - Cast: the type uint16 is not supported, only float32, float64, int32, int64, bool (at 'small')",
         "  - Gelu: approximate='fast' is not supported (at 'b')",
         "  - Reshape: its input 'shape' must be a constant, or follow from shapes alone (at 'c')",
         "  - Relu: it has no attribute 'leak' in this opset (at 'd')",
@@ -240,7 +206,7 @@ def test_one_message_lists_all_that_is_unsupported():
         (13, "y = Add(x)", "cannot have 1 inputs"),
         (13, "y = Concat(x, x)", "needs the attribute 'axis' as int"),
         (13, "y = Softmax<axis = 2>(x)", "axis 2 is out of range"),
-        (13, "y = Squeeze(x)", "rank would depend on the batch size"),
+        (13, "y = Squeeze(x)", "rank would depend on the sizes (batch, 3)"),
         (13, "h = Relu(x)  y = MatMul(h, x)", "'h' (batch, 3) has 3 columns"),
         (9, "y = Pad<pads = [1, 1, 1]>(x)", "do not fit together"),
         (13, "i = Constant<value_ints = [3]>()  y = Gather<axis = 1>(x, i)", "index 3 is out of range"),
@@ -298,6 +264,81 @@ def test_external_data_must_lie_inside_the_folder_and_the_file(split_model, tmp_
         assert message in refusal(split_model)
 
 
+@pytest.mark.parametrize("shared", [["weights"], ["model.onnx"], ["model.onnx", "weights"]], ids=str)
+def test_a_hugging_face_cache_with_a_shared_store(split_model, tmp_path, shared):
+    repository, store = tmp_path / "hub/models--a--b", tmp_path / "hub/blobs"
+    snapshot, mark = repository / "snapshots/revision/onnx", store / ".huggingface-shared-blobs"
+    for folder in (snapshot, repository / "blobs", store / "mo", store / "we"):
+        folder.mkdir(parents=True)
+    for name in ("model.onnx", "weights"):
+        blob = repository / "blobs" / name
+        (snapshot / name).symlink_to(split_model.with_name(name).rename(blob))
+        if name in shared:
+            blob.symlink_to(blob.replace(store / name[:2] / name))
+    if "weights" in shared:
+        assert "inside the model's folder" in refusal(snapshot / "model.onnx")
+    mark.touch()
+    feeds = {"x": normal(2, 3)}
+    assert_same(run_tape(from_onnx(snapshot / "model.onnx"), feeds), run_peer(dense_model(), feeds))
+    data = (snapshot / "weights").resolve()
+    data.symlink_to(data.replace(tmp_path / "outside"))
+    assert "inside the model's folder" in refusal(snapshot / "model.onnx")
+
+
+def with_sparse_weight(indices):
+    model = model_of("(float[1, 2] x) => (y) { y = MatMul(x, w) }")
+    values, places = (
+        onnx.numpy_helper.from_array(np.float32([5, 7]), "w"),
+        onnx.numpy_helper.from_array(np.array(indices)),
+    )
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [2, 3]))
+    return model
+
+
+def test_sparse_initializers():
+    for indices in ([1, 5], [[0, 1], [1, 2]]):
+        tape = from_onnx(with_sparse_weight(indices))
+        assert (run_tape(tape, {"x": [[1, 2]]})["y"].tolist(), parameter_ids(tape)) == ([[0, 5, 14]], {"w"})
+    for indices in ([1, 6], [-1, 2], [1], [[0, 3], [1, 2]], [[0], [1]], [0.5, 1]):
+        assert "a sparse tensor is damaged" in refusal(with_sparse_weight(indices))
+
+
+def squeezing(condition="Equal(size, one)"):
+    """As older PyTorch exports ``squeeze(1)``. Both branches use the name ``result``."""
+    text = f"""(float[n, channels, 3] x) => (y) {{
+        size = Shape<start = 1, end = 2>(x)  single = {condition}
+        y = If(single) <then_branch = a () => (result) {{ result = Squeeze(x, one) }}, else_branch = b () => (result) {{
+            few = Less(size, three)
+            result = If(few) <then_branch = c () => (inner) <float[1] k = {{2}}> {{ inner = Mul(x, k) }},
+                              else_branch = d () => (inner) {{ inner = Shrink(x) }}> }}> }}"""
+    return model_of(text, one=[1], three=[3])
+
+
+def test_an_if_takes_the_branch_that_shapes_decide():
+    for channels in (1, 2):
+        assert_imports_like_peer(squeezing(), {"x": normal(4, channels, 3)}, shapes={"x": ("batch", channels, 3)})
+    assert "Shrink: this operator is not supported" in refusal(squeezing(), {"x": ("batch", 3, 3)})
+    assert "If: the sizes choose its branch: fix channels with --shape" in refusal(squeezing())
+    assert "If: its condition must be one constant" in refusal(squeezing("IsNaN(x)"), {"x": (1, 1, 3)})
+
+
+def test_a_float16_model_is_widened():
+    text = """(float16[n, 3] x) => (float16[n, 2] y) {
+        h = Gemm(x, w, b)  f = Cast<to = 1>(h)  r = Relu(f)  y = Cast<to = 10>(r) }"""
+    model, feeds = model_of(text, w=np.float16(normal(3, 2)), b=np.float16(normal(2))), {"x": np.float16(normal(4, 3))}
+    tape = from_onnx(model)
+    assert_same(run_tape(tape, feeds), {"y": np.float32(run_peer(model, feeds)["y"])}, 2e-3)
+    assert parameter_ids(tape) == {"w", "b"}
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 27, reason="this onnx package has no bfloat16 Range")
+def test_a_bfloat16_range():
+    model = model_of("() => (y) { steps = Range(start, limit, delta)  y = Cast<to = 1>(steps) }", 27)
+    for name, value in (("start", 1), ("limit", 3), ("delta", 0.5)):
+        model.graph.initializer.append(onnx.helper.make_tensor(name, onnx.TensorProto.BFLOAT16, [], [value]))
+    assert run_tape(from_onnx(model), {})["y"].tolist() == [1, 1.5, 2, 2.5]
+
+
 def test_damaged_files_give_only_our_errors(tmp_path):
     path, whole, rng = tmp_path / "model.onnx", dense_model().SerializeToString(), np.random.default_rng(0)
     for content in (b"", b"not a model", whole[: len(whole) // 2]):
@@ -325,7 +366,7 @@ sys.modules["onnx"] = None
 import tapegraph as tg
 from tapegraph.onnx.exporter import export_onnx
 from tapegraph.onnx.importer import from_onnx
-for call in (lambda: from_onnx("model.onnx"), lambda: export_onnx(tg.Tape(), "predict", "model.onnx")):
+for call in (lambda: from_onnx("model.onnx"), lambda: export_onnx(None, "predict", "model.onnx")):
     try:
         call()
     except tg.TapeError as error:
@@ -333,12 +374,3 @@ for call in (lambda: from_onnx("model.onnx"), lambda: export_onnx(tg.Tape(), "pr
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert printed.count("pip install 'tapegraph[onnx]'") == 2
-
-
-def test_a_refused_node_does_not_cast_doubt_on_the_batch():
-    text = "(float[1, 4] x) => (float[1, 4] y) { rows = Reshape(x, shape)  y = Atan(rows) }"
-
-    with pytest.raises(tg.FormatError, match="Atan") as refusal:
-        from_onnx(model_of(text, shape=np.array([1, 4])), {"x": ("batch", 4)})
-
-    assert "batch" not in str(refusal.value)

@@ -6,31 +6,29 @@ import numpy as np
 import onnx
 import pytest
 
-import tapegraph as tg
 from tapegraph.onnx.importer import from_onnx
 from tapegraph.onnx.node import OPERATORS
-from tests.tapegraph.onnx.models import assert_imports_like_peer, assert_same, normal, run_peer, run_tape
+from tests.tapegraph.onnx.models import assert_imports_like_peer, assert_same, model_of, node_model, normal, run_tape
 from tests.tapegraph.onnx.node_cases import node_cases, operator_of, outcome, with_constant_settings
 
 REFUSED = (
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     "test_col2im_5d",
-    "test_convtranspose_3d",
-    "test_mod_float",
-    "test_mod_mixed_sign_float",
-    "test_reduce_prod_empty_set",
     "test_training_dropout",
 )
+# The standard has no tests of these.
+TESTED = sorted(set(OPERATORS) - {"ai.onnx.ml.Scaler", "ai.onnx.ml.ZipMap"})
 ON_THE_CPU = """
     argmax_keepdims_example_select_last_index averagepool_2d_ceil averagepool_3d_default batchnorm_example_training_mode
     col2im_pads conv_with_autopad_same convtranspose_group_2_image_3 convtranspose_output_shape div_int32_trunc
     gather_negative_indices gemm_all_attributes group_normalization_example layer_normalization_3d_axis1_epsilon lrn
     matmul_bcast maxpool_with_argmax_2d_precomputed_strides maxunpool_export_with_output_shape reflect_pad
     resize_downsample_scales_cubic_antialias resize_upsample_scales_linear slice_neg_steps softmax_large_number
+    attention_4d_gqa_causal_nonpad_decode dynamicquantizelinear qlinearconv scatternd_multiply
 """
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
+@pytest.mark.parametrize("operator", TESTED)
 def test_node_tests_are_right_or_refused(operator):
     cases = [case for case in node_cases().values() if operator_of(case) == operator]
     outcomes = {case.name: outcome(case, "reference") for case in cases}
@@ -43,7 +41,7 @@ def test_node_test_on_the_cpu(name):
     assert outcome(node_cases()[f"test_{name}"], "cpu") == "right"
 
 
-@pytest.mark.parametrize("operator", sorted(set(OPERATORS) - {"Constant", "Upsample"}))
+@pytest.mark.parametrize("operator", sorted(set(TESTED) - {"Constant", "Upsample"}))
 def test_node_tests_with_constant_inputs_fold_to_the_same(operator):
     cases = [
         each for name, each in node_cases().items() if operator_of(each) == operator and not name.startswith(REFUSED)
@@ -54,27 +52,9 @@ def test_node_tests_with_constant_inputs_fold_to_the_same(operator):
     assert_same(run_tape(from_onnx(model), {}), expected)
 
 
-def node_model(operator, opset, x, *constants, outputs=1, **attributes):
-    """One node with the input ``x`` and then constants, of which None is left out."""
-    names = ["" if value is None else f"c{place}" for place, value in enumerate(constants)]
-    arrays = [np.float32(each) if np.asarray(each).dtype == np.float64 else np.asarray(each) for each in constants]
-    results = [f"y{place}" for place in range(outputs)]
-    graph = onnx.helper.make_graph(
-        [onnx.helper.make_node(operator, ["x", *names], results, **attributes)],
-        operator,
-        [onnx.helper.make_tensor_value_info("x", onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
-        [onnx.ValueInfoProto(name=name) for name in results],
-        [
-            onnx.numpy_helper.from_array(np.asarray(each), name)
-            for name, each in zip(names, arrays, strict=True)
-            if name
-        ],
-    )
-    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=8), {"x": x}
-
-
 X = normal(2, 4, 7, 6)
 BIG = np.array([2**62 + 1, -(2**62) - 3, 2**53 + 1, 7, -7, 0, 2**63 - 1])
+PLACES = np.arange(63).reshape(7, 9) ** 2 % 11 - 5
 NONE = np.zeros(0, np.float32)
 
 
@@ -103,6 +83,7 @@ BY_OPSET = [
     *case("Split", (9, 13), outputs=3, axis=3),
     *case("ReduceSum", (9, 11), axes=[1, 3], keepdims=0),
     *case("ReduceSum", (13,), [0], x=np.int32(X * 9)),
+    *case("ReduceL2", (13,), x=np.array([[3 * (2**24 + 1), 4 * (2**24 + 1)]])),
     *case("ReduceMean", (11, 13, 17), axes=[-1]),
     *case("ReduceMax", (9, 13, 18)),
     *case("ArgMax", (9, 11), axis=2),
@@ -121,11 +102,20 @@ BY_OPSET = [
     *case("ConvTranspose", (9, 11), normal(4, 3, 3, 2), strides=[2, 2], output_shape=[14, 11]),
     *case("ConvTranspose", (9, 11), normal(4, 3, 3, 3), normal(6), strides=[2, 2], group=2, auto_pad="SAME_LOWER"),
     *case("MaxPool", (9, 12), kernel_shape=[3, 2], strides=[2, 1], pads=[1, 0, 2, 1], outputs=2, storage_order=1),
+    *case("MaxPool", (12,), x=normal(2, 2, 5, 4, 3), kernel_shape=[3, 2, 2], outputs=2, storage_order=1),
     *case("MaxPool", (10, 12), x=X[0], kernel_shape=[3], strides=[2], ceil_mode=1, outputs=2),
     *case("PRelu", (9, 16), normal(4, 1, 1)),
     *case("Pow", (9, 15), [[[[[2.0]]]]]),
     *case("Div", (9, 14), [[3], [-3], [2**62 + 2], [-(2**53) - 1], [1]], x=BIG),
     *case("Mod", (13,), [[3], [-5]], x=BIG),
+    *case("GridSample", (16,), normal(2, 3, 5, 2), mode="bicubic", padding_mode="reflection"),
+    *case("GridSample", (16, 20), normal(2, 3, 5, 2), padding_mode="border", align_corners=1),
+    *case("GridSample", (20,), normal(2, 3, 5, 2), mode="nearest", padding_mode="reflection"),
+    *case("OneHot", (11,), [3], [-1.0, 2.0], x=np.array([[0, -1, 3], [-4, 2, -3]]), axis=1),
+    *case("Scatter", (9,), [[2, 0]], normal(1, 2), x=X[0, 0], axis=1),
+    *case("ScatterElements", (18,), PLACES, normal(7, 9), x=X[0, 0], axis=1, reduction="min"),
+    *case("ScatterElements", (18,), PLACES, normal(7, 9), x=X[0, 0], axis=1, reduction="max"),
+    *case("ScatterElements", (18,), PLACES[0] % 2, np.arange(9) % 4 - 2, x=BIG, reduction="min"),
     *case("Floor", (13,), x=np.float32([-1.5, -1, 0.5, 3e20, np.inf, np.nan])),
 ]
 
@@ -190,11 +180,24 @@ def test_slice_bounds_on_fixed_and_batch_axes(step):
         model, feeds = node_model("Slice", 13, x, [start], [end], [0], [step])
         assert_imports_like_peer(model, feeds)
         model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
-        try:
-            result = run_tape(from_onnx(model), feeds)
-        except tg.TapeError:
-            # Only where the count is not linear in the batch size.
-            uneven = abs(step) > 1 or {9, -9} & {start, end} or (start, step) == (-2, -1)
-            assert uneven or not run_peer(model, feeds)["y0"].size, (start, end)
-        else:
-            assert_same(result, run_peer(model, feeds))
+        assert_imports_like_peer(model, [{"x": x[:length]} for length in (1, 3, 6)])
+
+
+def test_integer_powers_are_exact(device):
+    bases, exponents = [3, 1000001, -7, 2, -1, 5, 2], [39, 3, 21, 62, 1001, 0, -1]
+    text = "(int64[7] x, int64[7] e) => (y, cubes, floats) { y = Pow(x, e)  cubes = Pow(x, k)  floats = Pow(x, f) }"
+    model = model_of(text, k=3, f=np.float32(3))
+    results = run_tape(from_onnx(model), {"x": bases, "e": exponents}, device)
+    assert results["y"].tolist() == [int(base**exponent) for base, exponent in zip(bases, exponents, strict=True)]
+    assert results["cubes"].tolist() == results["floats"].tolist() == [base**3 for base in bases]
+
+
+def test_the_length_of_a_zero_vector_has_no_slope():
+    tape = from_onnx(model_of("(float[2, 2] x) => (y) { y = ReduceL2<axes = [1]>(x) }"))
+    with tape.record("slope"):
+        x = tape.input("x", (2, 2), requires_grad=True)
+        tape.call("predict", {"x": x})["y"].sum().backward()
+        tape.output("dx", x.grad)
+    np.testing.assert_allclose(
+        run_tape(tape, {"x": [[0, 0], [3, 4]]}, program="slope")["dx"], [[0, 0], [0.6, 0.8]], 1e-6
+    )

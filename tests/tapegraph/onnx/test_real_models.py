@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,8 +11,11 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.onnx.importer import from_onnx
+from tapegraph.tape import data_of
+from tapegraph.training_notes import training_notes
 from tests.support import instructions, relative_error
-from tests.tapegraph.onnx.models import assert_imports_like_peer, assert_same, normal, run_peer, run_tape
+from tests.tapegraph.onnx.models import assert_imports_like_peer, assert_same, input_shapes, normal, run_peer, run_tape
+from tests.tapegraph.test_named_sizes import MODELS
 
 SHIPPED = Path(onnx.__file__).parent / "backend/test/data/light"
 GRAPHS = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
@@ -89,6 +93,7 @@ def test_resnet18_exported_by_pytorch(torch, tmp_path):
     tape = assert_imports_like_peer(path, {"x": normal(3, 3, 224, 224)}, "cpu", tolerance=1e-4)
 
     assert len(tape.parameters()) == 2 * 21
+    assert "do_constant_folding=False" in training_notes(data_of(tape))[0]
     assert "3/first/first.0" in {row["scope"] for row in tg.cost(tape, "predict").to_dict()["ops"]}
 
 
@@ -114,6 +119,32 @@ def test_gradients_of_an_imported_transformer_are_pytorchs(torch, tmp_path, devi
         np.testing.assert_allclose(gradients[name], values, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_pytorchs_export_takes_any_size(torch, tmp_path, name):
+    function, shapes, (declared, _), examples = MODELS[name]
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.nn.ParameterDict(
+                {key: torch.tensor(normal(*each)) / 3 for key, each in shapes.items()}
+            )
+
+        def forward(self, x):
+            return function(functions, torch.cat, x, self.weights)
+
+    # This exporter has no kernel of a free size, and the loss is no operator of ours.
+    functions = SimpleNamespace(**vars(torch.nn.functional))
+    functions.avg_pool2d = lambda x, _: x.mean((2, 3), keepdim=True)
+    functions.cross_entropy = lambda logits, labels, reduction: -logits.log_softmax(1).gather(1, labels[:, None])
+    axes = {"x": {axis: size for axis, size in enumerate(declared) if isinstance(size, str)}}
+    path = exported(torch, Network(), examples[0], tmp_path / "model.onnx", dynamic_axes=axes)
+
+    tape = assert_imports_like_peer(path, [{"x": x} for x in examples])
+
+    assert input_shapes(tape) == {"x": declared}
+
+
 def test_minilm():
     hub = pytest.importorskip("huggingface_hub")
     try:
@@ -123,9 +154,11 @@ def test_minilm():
     tokens = np.random.default_rng(0).integers(1000, 30000, (3, 24))
     mask = (np.arange(24) < np.array([[24], [9], [17]])).astype(np.int64)
     feeds = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": tokens % 2}
+    shorter = {name: each[:1, :7] for name, each in feeds.items()}
 
-    tape = assert_imports_like_peer(path, feeds, "cpu", {"input_ids": ("batch", 24)}, tolerance=1e-5)
+    tape = assert_imports_like_peer(path, [feeds, shorter], "cpu", tolerance=1e-5)
 
+    assert set(input_shapes(tape).values()) == {("batch", "sequence_length")}
     counts = Counter(command.name for command in instructions(tape, "predict"))
     assert (counts["LAYER_NORM_ND"], counts["GELU_FORWARD"], counts["CAT"]) == (13, 6, 0)
     # Three tables and a norm, and in each of six layers, six linear layers and two norms.

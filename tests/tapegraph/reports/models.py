@@ -116,3 +116,44 @@ def raw_tape(commands, **tensors):
         for tensor_id in ids:
             buffer.put_string(tensor_id)
     return tg.from_commands({"main": buffer}, tensors)
+
+
+def blocks(count=15):
+    """A training step of numbered blocks, as a Sequential names them, whose last lies under long and deep names."""
+    tape = tg.Tape()
+    with tape.record("train"):
+        x = tape.input("x", ("batch", 8))
+        for index in range(count):
+            deep = [f"{'long-name-' * 12}{level}" for level in range(20)] if index == count - 1 else []
+            with tape.scope("/".join([str(index), "body", *deep])):
+                x = tg.linear(x, tape.parameter(f"w{index}", np.ones((8 + 4 * index, x.shape[1]), "float32")))
+            with tape.scope(f"{index}/activation"):
+                x = tg.tanh(x)
+        x.sum().backward()
+        tg.optim.SGD(tape.parameters(), lr=0.1).step()
+    return tape
+
+
+def without_scopes(length=60):
+    tape = tg.Tape()
+    weight = tape.parameter("w", np.ones((4, 4), "float32"))
+    with tape.record("main"):
+        x = tape.input("x", ("batch", 4))
+        for _ in range(length):
+            x = tg.relu(tg.linear(x, weight))
+        tape.output("y", x)
+    return tape
+
+
+def recomputing(device="cpu", **settings):
+    """The cost of eight layers' training step, in three quarters of the memory that it would like."""
+    tape = tg.Tape()
+    with tape.record("train"):
+        x = tape.input("x", (512, 16))
+        for index in range(8):
+            with tape.scope(f"layer{index}"):
+                x = tg.tanh(tg.linear(x, tape.parameter(f"w{index}", np.eye(16, dtype="float32"))))
+        x.sum().backward()
+        tg.optim.SGD(tape.parameters(), lr=0.1).step()
+    limit = tg.cost(tape, "train", device=device, threads=1).memory.session_bytes * 3 // 4
+    return tg.cost(tape, "train", device=device, threads=1, memory_limit=limit, **settings)

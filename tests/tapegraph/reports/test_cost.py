@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
+from tapegraph.reports.layers import command_seconds
 from tapegraph.session import executor_of
 from tests.tapegraph.reports.models import chain, cnn, digits, named, resnet18
 
@@ -119,8 +120,35 @@ def test_the_tensors_at_the_peak_are_named():
     memory = tg.cost(tape, "main", batch=2, device="reference").memory
     alive = {tensor.id: (tensor.bytes, tensor.command) for tensor in memory.alive_at_peak}
     assert alive == {wide.id: (800, 0), narrow.id: (64, 1), "x": (64, None)}
+    assert [tensor.shape for tensor in memory.alive_at_peak] == [[2, 100], [2, 8], [2, 8]]
     assert (memory.peak.bytes, memory.peak.command) == (928, 1)
     assert [moment.bytes for moment in memory.timeline] == [864, 928, 128]
+
+
+def test_a_layer_s_memory_is_the_most_that_its_temporaries_take_at_once():
+    tape = tg.Tape()
+    with tape.record("main"):
+        x = tape.input("x", (1, 8))
+        for scope, width in (("a/wide", 100), ("a/narrow", 10), ("a/last", 20), ("b", 3)):
+            with tape.scope(scope):
+                x = tg.linear(x, tape.state(scope, np.ones((width, x.shape[1]), "float32")))
+        tape.output("y", x)
+    held = {layer.name: layer.temporary_bytes // 4 for layer in tg.cost(tape, "main", device="reference").layers}
+    assert held == {"a": 100 + 10, "a/wide": 100, "a/narrow": 10, "a/last": 20, "b": 3}
+
+
+def test_fused_commands_share_a_kernel_s_time_by_their_flops():
+    kernels = [((), 1.0), ((0, 1), 8.0), ((2, 3), 4.0), ((), 2.0)]
+    assert command_seconds([30, 10, 0, 0, 5], kernels) == [1 + 6, 2, 2 + 1, 2 + 1, 0]
+
+
+def test_kernels_counts_the_launches_of_a_replay(stand_in):
+    with tg.Session(cnn(), "cuda") as session:
+        stand_in.launched.clear()
+        session.run("train", digits(2))
+    report = tg.cost(cnn(), "train", batch=2, device="cuda")
+    assert report.kernels == sum("copy" not in name for name in stand_in.launched) < len(report.memory.timeline)
+    assert tg.cost(chain(3), "main", device="reference").kernels == 3
 
 
 @pytest.mark.parametrize("planned_for", ["reference", "cpu", "cuda"])
@@ -169,3 +197,11 @@ def test_a_program_without_commands_costs_nothing():
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(tg.TapeError, match=message):
         tg.cost(cnn(), "train", **settings)
+
+
+def test_a_result_with_no_elements_costs_nothing():
+    tape = tg.Tape()
+    with tape.record("main"):
+        tape.output("y", tg.avg_pool2d(tape.input("x", (0, 2, 4, 4)), 2))
+    report = tg.cost(tape, "main")
+    assert (report.flops, report.memory.peak.bytes, report.memory.alive_at_peak) == (0, 0, [])

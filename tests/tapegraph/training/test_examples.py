@@ -1,3 +1,4 @@
+import threading
 import tracemalloc
 
 import numpy as np
@@ -7,7 +8,7 @@ import tapegraph as tg
 from tapegraph.files.arrays import read_arrays
 from tapegraph.opcodes.sizes import BATCH
 from tapegraph.tape import data_of
-from tapegraph.training.examples import Examples
+from tapegraph.training.examples import BATCHES_AHEAD, Examples, FileColumn
 
 
 def examples(shapes, **arrays):
@@ -69,3 +70,20 @@ def test_a_npy_file_is_read_a_batch_at_a_time(tmp_path, fortran_order):
 
     assert batch.sum((1, 2, 3)).tolist() == [16, 0]
     assert peak < written.nbytes / 100
+
+
+def test_files_are_read_ahead_but_only_so_far():
+    read, last_ahead = [], threading.Event()
+
+    def reader(path):
+        read.append(path)
+        if path == BATCHES_AHEAD:
+            last_ahead.set()
+        return np.array(path)
+
+    batches = Examples({"x": FileColumn(list(range(50)), reader)}, {}).each(np.arange(50)[:, None])
+
+    assert next(batches)["x"] == [0]
+    assert last_ahead.wait(timeout=300)
+    batches.close()
+    assert read == list(range(1 + BATCHES_AHEAD))

@@ -1,0 +1,72 @@
+"""Sizes that are left free until a program runs.
+
+``expressions`` has their arithmetic, ``shapes`` what shape rules ask of them, and ``solving`` finds their values.
+"""
+
+from tapegraph.opcodes.sizes.expressions import (
+    BATCH,
+    BATCH_NAME,
+    Atom,
+    Dim,
+    Size,
+    Sizes,
+    batch_terms,
+    evaluate,
+    exact_quotient,
+    known_below,
+    larger,
+    linear_in,
+    named_size,
+    names_in,
+    scaled,
+    smaller,
+    substitute,
+    terms,
+)
+from tapegraph.opcodes.sizes.shapes import (
+    Shape,
+    broadcast_shapes,
+    ceil_div,
+    concrete,
+    concrete_count,
+    differ,
+    element_count,
+    round_up,
+    shapes_differ,
+    simplest,
+)
+from tapegraph.opcodes.sizes.solving import Source, solve, sources_of
+
+__all__ = [
+    "BATCH",
+    "BATCH_NAME",
+    "Atom",
+    "Dim",
+    "Shape",
+    "Size",
+    "Sizes",
+    "Source",
+    "batch_terms",
+    "broadcast_shapes",
+    "ceil_div",
+    "concrete",
+    "concrete_count",
+    "differ",
+    "element_count",
+    "evaluate",
+    "exact_quotient",
+    "known_below",
+    "larger",
+    "linear_in",
+    "named_size",
+    "names_in",
+    "round_up",
+    "scaled",
+    "shapes_differ",
+    "simplest",
+    "smaller",
+    "solve",
+    "sources_of",
+    "substitute",
+    "terms",
+]

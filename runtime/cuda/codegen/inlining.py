@@ -1,0 +1,132 @@
+"""Makes a whole kernel's PTX: a template whose placeholders (see ``intrinsics.py``) are replaced by generated code.
+
+Numba takes seconds for a template. This way a new formula costs only the assembler's milliseconds.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tapegraph.opcodes.dtypes import BOOL, DType
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.runtime.cuda.codegen.formula_code import Scope, SlotCode, Vec4Code
+from tapegraph.runtime.cuda.codegen.operations import KINDS, LIBRARY, immediate
+from tapegraph.runtime.cuda.specs import Kernel
+
+_PLACEHOLDER = re.compile(r"// placeholder (\w+) (\d+):(.*)=(.*)")
+_LIBRARY_USE = re.compile(r"// library (\w+) (\S+) = (.*)")
+_ENTRY = re.compile(r"\.visible \.entry (\w+)\((.*?)\s*\)(.*?)\{", re.DOTALL)
+# A module's tables, prototypes and functions, each from the start of a line.
+_DEFINITION = re.compile(r"^\.global .*?;|^(?:\.visible )?\.func .*?^[;}]", re.DOTALL | re.MULTILINE)
+
+
+def inline_formulas(kernel: Kernel, template: str, library: Callable[[str, DType], str]) -> str:
+    """``library`` gives the PTX module of one maths function."""
+    entry = _ENTRY.search(template)
+    assert entry is not None
+    if not kernel.slots:
+        return _without_commons(template).replace(entry[1], kernel.name)
+    placeholders = _Placeholders(kernel)
+    terms = [term for slot in kernel.slots for term in slot.formula.terms]
+    modules = [library(*call) for call in dict.fromkeys(term[:2] for term in terms if term.operation in LIBRARY)]
+    # Sine and cosine bring the same helpers.
+    definitions = dict.fromkeys(text for module in modules for text in _DEFINITION.findall(module))
+    functions = "\n".join(text for text in definitions if text.startswith(".visible"))
+    own = (
+        ""
+        if placeholders.in_table
+        else f",\n.param .align 8 .b8 arguments[{sum(slot.nbytes for slot in kernel.slots)}]"
+    )
+    parts = [
+        _without_commons(template[: entry.start()]),
+        *(text for text in definitions if not text.startswith(".visible")),
+        f".visible .entry {entry[1]}({entry[2]}{own}\n){entry[3]}{{",
+        f".reg .u64 %table;\n.reg .s32 %item<{kernel.slots[0].cursors}>;",
+        _LIBRARY_USE.sub(partial(_pasted, functions), _PLACEHOLDER.sub(placeholders.expand, template[entry.end() :])),
+    ]
+    return "\n".join(parts).replace(entry[1], kernel.name)
+
+
+def _without_commons(ptx: str) -> str:
+    return re.sub(r"^\.common .*", "", ptx, flags=re.MULTILINE)
+
+
+def _pasted(functions: str, use: re.Match[str]) -> str:
+    """A function's body on the caller's registers. The assembler would not inline a call."""
+    name, result, arguments = use[1], use[2], use[3].split()
+    start = functions.index("\n{", functions.index(f" {name}("))
+    body = functions[start : functions.index("\n}", start)]
+    for index, argument in enumerate(arguments):
+        body = re.sub(rf"ld\.param(\S+\s+\S+) \[{name}_param_{index}\]", rf"mov\1 {argument}", body)
+    body = re.sub(r"st\.param(\S+)\s+\[func_retval0\+0\]", rf"mov\1 {result}", body)
+    return body.replace("ret;", "bra $returned;") + "\n$returned:\n}"
+
+
+class _Placeholders:
+    """Each placeholder reads all of its inputs before it writes an output, as the two may share a register."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self.in_table = kernel.template.name == "maps"
+
+    def expand(self, placeholder: re.Match[str]) -> str:
+        number = int(placeholder[2])
+        slots = self._kernel.slots
+        code = SlotCode(slots[number], sum(slot.nbytes for slot in slots[:number]), self.in_table)
+        getattr(self, placeholder[1])(code, placeholder[3].split(), *placeholder[4].split())
+        return str(code)
+
+    def use_table(self, code: SlotCode, _: Sequence[str], address: str) -> None:
+        code.emit(f"cvta.to.global.u64 %table, {address};")
+
+    def locate(self, code: SlotCode, outputs: Sequence[str], index: str) -> None:
+        cursors = code.starts()[: len(outputs)]
+        code.walk(0, index, cursors)
+        code.move("s32", outputs, cursors)
+
+    def advance(self, code: SlotCode, outputs: Sequence[str], index: str) -> None:
+        cursors = [code.value("s32", "mov.s32", 0) for _ in outputs]
+        code.walk(1, index, cursors)
+        code.move("s32", outputs, cursors)
+
+    def select_item(self, code: SlotCode, _: Sequence[str], index: str) -> None:
+        self.locate(code, [f"%item{cursor}" for cursor in range(code.slot.cursors)], index)
+
+    def evaluate(self, code: SlotCode, outputs: Sequence[str], index: str) -> None:
+        cursors = [code.value("s32", "mov.s32", f"%item{cursor}") for cursor in range(code.slot.cursors)]
+        code.walk(1, index, cursors)
+        self.identity(code, outputs)
+        code.skip_outside_bounds(cursors, "$outside")
+        vec4 = Vec4Code(code, cursors)
+        (values,) = vec4.evaluate()
+        for lane, (output, value) in enumerate(zip(outputs, values, strict=True)):
+            code.emit(f"@{vec4.exists(lane)} mov.{KINDS[self._dtype]} {output}, {value};")
+        code.emit("$outside:")
+
+    def apply_epilogue(self, code: SlotCode, _: Sequence[str], index: str, *core: str) -> None:
+        cursors = code.starts()
+        code.walk(0, index, cursors)
+        vec4 = Vec4Code(code, cursors)
+        vec4.store(vec4.evaluate(core))
+
+    def identity(self, code: Scope, outputs: Sequence[str]) -> None:
+        assert self._kernel.combine is not None
+        value = immediate(self._kernel.combine.identity(self._dtype), self._dtype)
+        code.move(KINDS[self._dtype], outputs, [value] * len(outputs))
+
+    def combine(self, code: Scope, outputs: Sequence[str], a: str, b: str) -> None:
+        dtype = self._dtype
+        if self._kernel.combine is ReduceOp.SUM:
+            combined = code.apply("add", dtype, [a, b], dtype)
+        elif self._kernel.combine is ReduceOp.LAST:
+            combined = b
+        else:
+            wins = code.apply("lt", BOOL, [b, a] if self._kernel.combine is ReduceOp.MAX else [a, b], dtype)
+            wins = code.apply("or", BOOL, [wins, code.apply("ne", BOOL, [a, a], dtype)], BOOL)
+            combined = code.apply("where", dtype, [wins, a, b], dtype)
+        code.move(KINDS[dtype], outputs, [combined])
+
+    @property
+    def _dtype(self) -> DType:
+        assert self._kernel.template.dtype is not None
+        return self._kernel.template.dtype

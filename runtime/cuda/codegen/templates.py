@@ -1,0 +1,164 @@
+"""The Numba kernels for copies, maps, reductions and scatters. Formulas and strides reach them through placeholders."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numpy import int32
+
+from tapegraph.runtime.cuda.codegen.intrinsics import (
+    Pointer,
+    Vec4,
+    apply_epilogue,
+    apply_map,
+    as_words,
+    combine,
+    cuda,
+    divmod32,
+    evaluate,
+    identity,
+    inline,
+    load_vec4,
+    locate,
+    pointer,
+    select_item,
+    store_vec4,
+    use_table,
+)
+from tapegraph.runtime.cuda.specs import COPIED_BYTES, THREADS, VEC4, WARP
+
+ALL_LANES = 0xFFFFFFFF
+
+
+@inline
+def _copy(target: Pointer, source: Pointer, nbytes: int) -> None:
+    index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
+    if (index + 1) * COPIED_BYTES <= nbytes:
+        store_vec4(as_words(target), index * VEC4, load_vec4(as_words(source), index * VEC4))
+    # The last bytes take a thread each, as each read may cross the bus.
+    last = (nbytes & -COPIED_BYTES) + index
+    if last < nbytes:
+        target[last] = source[last]
+
+
+def copy_two(
+    target: Pointer, source: Pointer, nbytes: int, other_target: Pointer, other_source: Pointer, other_nbytes: int
+) -> None:
+    """A row of the grid for each copy."""
+    if cuda.blockIdx.y:
+        _copy(other_target, other_source, other_nbytes)
+    else:
+        _copy(target, source, nbytes)
+
+
+def map_vec4s(vec4s: int) -> None:
+    index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
+    if index < vec4s:
+        apply_map(index)
+
+
+def map_many(table: int, blocks: Pointer) -> None:
+    """Several maps of one formula. A block's row says where its map's arguments lie, and which vec4s are its own."""
+    offset, first, vec4s, _ = load_vec4(blocks, cuda.blockIdx.x * VEC4)
+    if first + cuda.threadIdx.x < vec4s:
+        use_table(table + offset)
+        apply_map(first + cuda.threadIdx.x)
+
+
+@inline
+def _combine_vec4s(a: Vec4, b: Vec4) -> Vec4:
+    return combine(a[0], b[0]), combine(a[1], b[1]), combine(a[2], b[2]), combine(a[3], b[3])
+
+
+@inline
+def _exchange(vec4: Vec4, distance: Any) -> Vec4:
+    return (
+        cuda.shfl_xor_sync(ALL_LANES, vec4[0], distance),
+        cuda.shfl_xor_sync(ALL_LANES, vec4[1], distance),
+        cuda.shfl_xor_sync(ALL_LANES, vec4[2], distance),
+        cuda.shfl_xor_sync(ALL_LANES, vec4[3], distance),
+    )
+
+
+def make_reduce(element: Any) -> Callable[..., None]:
+    shared_cells = THREADS * VEC4
+
+    def reduce(
+        items: int,
+        depth: int,
+        span: int,
+        lane_shift: int,
+        lane_bits: int,
+        along_depth: int,
+        from_partials: int,
+        partials: Pointer,
+    ) -> None:
+        """Threads whose numbers differ only in ``lane_bits`` bits from ``lane_shift`` on share an item.
+
+        Each row of the grid takes ``span`` of the depth. With several rows, they leave partial results.
+        """
+        exchanged = pointer(cuda.shared.array(shared_cells, element, alignment=16))
+        thread = cuda.threadIdx.x
+        lane = (thread >> lane_shift) & ((1 << lane_bits) - 1)
+        item = cuda.blockIdx.x * (THREADS >> lane_bits)
+        item += (thread & ((1 << lane_shift) - 1)) + (thread >> (lane_shift + lane_bits) << lane_shift)
+        nothing = identity(partials)
+        total = nothing, nothing, nothing, nothing
+        if item < items:
+            select_item(item)
+            index = cuda.blockIdx.y * span + lane
+            end = min(depth, (cuda.blockIdx.y + 1) * span)
+            while index < end:
+                vec4 = (
+                    load_vec4(partials, (index * items + item) * VEC4) if from_partials else evaluate(partials, index)
+                )
+                total = _combine_vec4s(total, vec4)
+                index += 1 << lane_bits
+
+        distance, width = int32(1 << lane_shift), int32(1 << (lane_shift + lane_bits))
+        while distance < min(width, int32(WARP)):
+            total = _combine_vec4s(total, _exchange(total, distance))
+            distance = int32(distance * 2)
+        if distance < width:
+            store_vec4(exchanged, thread * VEC4, total)
+            cuda.syncthreads()
+            other = distance
+            while (lane == 0) & (other < width):
+                total = _combine_vec4s(total, load_vec4(exchanged, (thread + other) * VEC4))
+                other = int32(other + distance)
+
+        if (lane == 0) & (item < items):
+            if cuda.gridDim.y > 1:
+                store_vec4(partials, (cuda.blockIdx.y * items + item) * VEC4, total)
+            else:
+                if along_depth:
+                    folded = combine(combine(total[0], total[1]), combine(total[2], total[3]))
+                    total = folded, folded, folded, folded
+                apply_epilogue(1, item, total)
+
+    return reduce
+
+
+def scatter(
+    source: Pointer,
+    indices: Pointer,
+    output: Pointer,
+    source_step: int,
+    index_step: int,
+    output_step: int,
+    rows: int,
+    count: int,
+    cells: int,
+    span: int,
+    clears: int,
+) -> None:
+    part, row = divmod32(cuda.blockIdx.x * THREADS + cuda.threadIdx.x, rows)
+    first, end = part * span, min(cells, (part + 1) * span)
+    if first < cells:
+        source_at, index_at, output_at = locate(0, row)
+        for cell in range(first, end if clears else first):
+            output[output_at + cell * output_step] = identity(output)
+        for entry in range(count):
+            cell = indices[index_at + entry * index_step]
+            if (cell >= first) & (cell < end):
+                at = output_at + cell * output_step
+                output[at] = combine(output[at], source[source_at + entry * source_step])

@@ -1,0 +1,31 @@
+"""One session's share of a GPU."""
+
+from tapegraph.opcodes.dtypes import DType
+from tapegraph.runtime.backend import QueuedReplay
+from tapegraph.runtime.cuda.driver.context import context_of
+from tapegraph.runtime.cuda.driver.external import adopt
+from tapegraph.runtime.cuda.driver.replay import CudaReplay
+from tapegraph.runtime.cuda.driver.stream import Stream
+from tapegraph.runtime.cuda.libraries.cublas import Cublas
+from tapegraph.runtime.plan import Plan
+from tapegraph.runtime.plan_memory import PlanMemory
+from tapegraph.runtime.protocols import Block
+
+
+class CudaBackend:
+    def __init__(self, ordinal: int) -> None:
+        self._stream = Stream(context_of(ordinal))
+        self._cublas = Cublas(self._stream)
+
+    def allocate(self, nbytes: int) -> Block:
+        return self._stream.allocate(nbytes)
+
+    def adopt(self, value: object, dtype: DType, what: str) -> object:
+        return adopt(self._stream.context, value, dtype, what)
+
+    def bind(self, plan: Plan, memory: PlanMemory) -> QueuedReplay:
+        return CudaReplay(plan, memory, self._stream, self._cublas)
+
+    def close(self) -> None:
+        self._cublas.close()
+        self._stream.close()

@@ -1,0 +1,65 @@
+"""Chooses the kernels and workspaces for a graph's nodes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tapegraph.opcodes.primitives.formula import Map, storing
+from tapegraph.opcodes.primitives.nodes import Compute, Contract, Convolve, ConvPass, Node, Reduce, Scatter
+from tapegraph.opcodes.primitives.view import Buffer, allocate
+from tapegraph.runtime.cuda.planning.arguments import require_indexable
+from tapegraph.runtime.cuda.planning.products import Contraction, product_steps
+from tapegraph.runtime.cuda.planning.reductions import reduce_launches, scatter_launch
+from tapegraph.runtime.cuda.planning.steps import Step, map_launches
+from tapegraph.runtime.devices import Target
+from tapegraph.runtime.implicit_gemm import CHECKED_BOUNDS, implicit_gemms, padded_by_copy
+from tapegraph.runtime.selection import Copy, Selection, select_by_pattern
+
+# Fewer weights than this stay in the cache, and packing them would only cost a launch.
+MIN_PACKED_WEIGHTS = 4096
+_KERNELS = {ConvPass.OUTPUT: "conv", ConvPass.INPUT: "conv_input", ConvPass.WEIGHT: "conv_weight"}
+
+
+def select_steps(nodes: Sequence[Node], target: Target) -> list[Step]:
+    def select(node: Node) -> Selection[Step]:
+        copies: dict[Buffer, Copy] = {}
+        return Selection(list(_steps(node, copies, target.allow_tf32)), copies)
+
+    return select_by_pattern(nodes, select, target.keeps_copies)
+
+
+def _steps(node: Node, copies: dict[Buffer, Copy], allow_tf32: bool) -> Iterable[Step]:
+    match node:
+        case Scatter():
+            return [scatter_launch(node)]
+        case Compute(Reduce() as core):
+            return reduce_launches(core, node.map, node.commands)
+        case Compute(Contract(a, b)):
+            return product_steps(Contraction(a, b, node.map, commands=node.commands), allow_tf32)
+        case Compute(Convolve() as core):
+            return _convolution_steps(node, core, copies, allow_tf32)
+    assert isinstance(node, Compute)
+    return map_launches(node.map, node.commands)
+
+
+def _convolution_steps(node: Compute, core: Convolve, copies: dict[Buffer, Copy], allow_tf32: bool) -> Iterator[Step]:
+    core, padding = padded_by_copy(core, node.map.shape, len(core.geometry.stride) - CHECKED_BOUNDS)
+    for copy in padding:
+        yield from map_launches(copy, node.commands)
+    weights = core.b
+    if core.kind is not ConvPass.WEIGHT and weights.count >= MIN_PACKED_WEIGHTS and max(weights.shape[2:]) > 1:
+        # Packed weights are (taps, channel, filter), which the forward and the input pass both load in vec4s.
+        order = (*range(2, weights.rank), 1, 0)
+        core = replace(core, b=allocate(weights.shape, weights.dtype, order))
+        copies[core.b.buffer] = Copy(weights, order, lasts=True)
+        yield from map_launches(storing(core.b, weights), node.commands, "pack_weights")
+    for part in implicit_gemms(core, node.map):
+        if isinstance(part, Map):
+            yield from map_launches(part, node.commands)
+            continue
+        bounds = part.bounds[-CHECKED_BOUNDS:]
+        for coordinate, limit in bounds:
+            # The kernel keeps half of the range to mark cells as outside.
+            require_indexable(2 * max(limit, *map(abs, coordinate.span)))
+        name, images, is_weight = _KERNELS[core.kind], core.a.shape[0], core.kind is ConvPass.WEIGHT
+        product = Contraction(part.a, part.b, part.epilogue, bounds, name, node.commands, images, is_weight)
+        yield from product_steps(product, allow_tf32)

@@ -1,0 +1,142 @@
+"""The steps of a CUDA plan."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from tapegraph.opcodes.primitives.formula import Map
+from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.patterns import Renaming, renamed
+from tapegraph.opcodes.primitives.view import Buffer, View
+from tapegraph.opcodes.sizes import ceil_div
+from tapegraph.runtime.cuda.planning.arguments import (
+    INDEX_LIMIT,
+    Arguments,
+    by_stride,
+    formula_arguments,
+    narrowed,
+    walk_along,
+)
+from tapegraph.runtime.cuda.specs import THREADS, VEC4, Kernel, KernelTemplate
+
+# Work is split until about this many threads have some: enough to hide latency on the largest GPUs.
+# The number is fixed and not the device's, so that every GPU adds in the same order.
+BUSY_THREADS = 2**17
+# An H100's, roughly: the cycles of a launch in a graph, and its instructions and bytes of memory in a cycle.
+_LAUNCH_CYCLES, _OPERATIONS_PER_CYCLE, _BYTES_PER_CYCLE = 3000, 132 * 128, 1700
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. ``scalars`` are the template's own arguments, where a buffer stands for its address."""
+
+    kernel: str
+    commands: tuple[int, ...]
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+    template: KernelTemplate
+    grid: tuple[int, int]
+    scalars: tuple[int | Buffer, ...]
+    arguments: tuple[Arguments, ...]
+    # Roughly the instructions of all its threads together.
+    operations: int
+    combine: ReduceOp | None = None
+
+    @property
+    def element_wise(self) -> bool:
+        return self.template.name == "map"
+
+    @property
+    def code(self) -> Kernel:
+        return Kernel(self.template, tuple(each.slot for each in self.arguments), self.combine)
+
+    def repeated(self, renaming: Renaming, commands: tuple[int, ...]) -> "Launch":
+        reads, writes, scalars = renamed((self.reads, self.writes, self.scalars), renaming)
+        arguments = tuple(replace(each, views=renamed(each.views, renaming)) for each in self.arguments)
+        return replace(self, commands=commands, reads=reads, writes=writes, scalars=scalars, arguments=arguments)
+
+
+class Matrix(NamedTuple):
+    """A batch of row-major matrices, or with ``transposed`` column-major ones, from a view's first element on."""
+
+    view: View
+    transposed: bool
+    leading: int
+    batch_stride: int
+
+
+@dataclass(frozen=True)
+class LibraryProduct:
+    """``c = a @ b`` for cuBLAS. A plan cannot know whether that is installed, so it also holds our own kernels."""
+
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    allow_tf32: bool
+    fallback: Sequence[Launch]
+
+    kernel = "cublas"
+    element_wise = False
+
+    @property
+    def commands(self) -> tuple[int, ...]:
+        return self.fallback[0].commands
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [buffer for launch in self.fallback for buffer in launch.reads]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [buffer for launch in self.fallback for buffer in launch.writes]
+
+    @property
+    def operations(self) -> int:
+        return self.batch * self.rows * self.columns * self.depth
+
+    def repeated(self, renaming: Renaming, commands: tuple[int, ...]) -> "LibraryProduct":
+        a, b, c = renamed((self.a, self.b, self.c), renaming)
+        return replace(self, a=a, b=b, c=c, fallback=[launch.repeated(renaming, commands) for launch in self.fallback])
+
+
+Step: TypeAlias = Launch | LibraryProduct
+
+
+def step_cycles(steps: Sequence[Step]) -> Iterator[float]:
+    for step in steps:
+        # A step may use only a part of a buffer, and moves at most one float for each instruction.
+        moved = min(sum(buffer.nbytes for buffer in {*step.reads, *step.writes}), 4 * step.operations)
+        yield _LAUNCH_CYCLES + max(step.operations / _OPERATIONS_PER_CYCLE, moved / _BYTES_PER_CYCLE)
+
+
+def map_launches(source: Map, commands: tuple[int, ...], name: str = "map") -> Iterator[Launch]:
+    """A map's launches, with a thread for each vec4, in the memory order of the first output."""
+    for piece in _indexable_pieces(source):
+        walk = walk_along(piece.views, by_stride(piece.outputs[0], range(len(piece.shape))))
+        arguments = formula_arguments(piece, [walk], vec4_walk=0)
+        vec4s = arguments.count(0)
+        grid = ceil_div(vec4s, THREADS), 1
+        template, operations = KernelTemplate("map"), vec4s * VEC4 * len(source.formula.terms)
+        yield Launch(name, commands, source.reads, source.writes, template, grid, (vec4s,), (arguments,), operations)
+
+
+def _indexable_pieces(source: Map) -> Iterator[Map]:
+    """The map itself, or if it is too large for 32-bit offsets, slices of it."""
+
+    def too_large(view: View) -> bool:
+        return view.in_memory and view.buffer.count >= INDEX_LIMIT and view.buffer not in source.gathered
+
+    widest = next((view for view in source.views if too_large(view) and too_large(narrowed(view))), None)
+    if widest is None:
+        large = any(map(too_large, source.views))
+        yield source.transform(lambda view: narrowed(view) if too_large(view) else view) if large else source
+        return
+    axis = max(range(widest.rank), key=lambda axis: abs(widest.strides[axis]))
+    half = source.shape[axis] // 2
+    for start, count in ((0, half), (half, source.shape[axis] - half)):
+        yield from _indexable_pieces(source.transform(partial(View.slice, axis=axis, start=start, count=count)))

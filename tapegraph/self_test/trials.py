@@ -1,0 +1,164 @@
+"""Small programs that together reach every kind of kernel. A new kernel gets a trial here.
+
+Most trials run one or two kernels, so the first that fails points at the faulty one.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tapegraph.opcodes.dtypes import Array
+from tapegraph.opcodes.tape_data import TapeData
+from tapegraph.ops.activations import gelu, softplus, tanh
+from tapegraph.ops.functions import cos, log, sin, sqrt
+from tapegraph.ops.lookups import embedding
+from tapegraph.ops.losses import cross_entropy
+from tapegraph.ops.products import linear
+from tapegraph.ops.randomness import dropout
+from tapegraph.ops.spatial.convolution import conv2d, conv_transpose2d
+from tapegraph.optim import SGD, Adam
+from tapegraph.tape import Tape, data_of
+from tapegraph.tensor import Tensor
+
+PROGRAM = "trial"
+
+
+class Operands:
+    """Makes a trial's tensors. The values are quarters, so their products are exact even in TF32."""
+
+    def __init__(self, dtype: str) -> None:
+        self.tape = Tape()
+        self.inputs: dict[str, Array] = {}
+        self._dtype, self._random = dtype, np.random.default_rng(0)
+
+    def input(self, *shape: int) -> Tensor:
+        return self._declare(self._values(shape))
+
+    def indices(self, limit: int, *shape: int) -> Tensor:
+        return self._declare(self._random.integers(limit, size=shape))
+
+    def parameter(self, *shape: int) -> Tensor:
+        return self.tape.parameter(f"weight{len(self.tape.parameters())}", self._values(shape))
+
+    def gradient(self, result: Tensor, parameter: Tensor) -> Tensor:
+        result.backward(self._declare(self._values([int(size) for size in result.shape])))
+        assert parameter.grad is not None
+        return parameter.grad
+
+    def _values(self, shape: Sequence[int]) -> Array:
+        return (self._random.integers(-4, 5, shape) / 4).astype(self._dtype)
+
+    def _declare(self, value: Array) -> Tensor:
+        name = f"input{len(self.inputs)}"
+        self.inputs[name] = value
+        return self.tape.input(name, value.shape, value.dtype)
+
+
+class Trial(NamedTuple):
+    name: str
+    record: Callable[[Operands], Sequence[Tensor]]
+    dtype: str = "float32"
+    allow_tf32: bool = False
+
+    def make(self) -> tuple[TapeData, dict[str, Array]]:
+        """A tape with the one program ``PROGRAM``, and its inputs."""
+        make = Operands(self.dtype)
+        with make.tape.record(PROGRAM):
+            for number, result in enumerate(self.record(make)):
+                make.tape.output(f"result{number}", result)
+        return data_of(make.tape), make.inputs
+
+
+def _formulas(make: Operands) -> list[Tensor]:
+    x, row = make.input(9, 35), make.input(35)
+    return [tanh(x) * row + gelu(x), sqrt(x + 2) / softplus(row), sin(x) * cos(row) + log(x + 2) + (x + 2) ** row]
+
+
+def _sums(make: Operands) -> list[Tensor]:
+    x = make.input(37, 300)
+    return [x.sum(0), x.sum(1), x.amax(1), x.argmax(0), (x * x).sum()]
+
+
+def _embedding_gradient(make: Operands) -> list[Tensor]:
+    table = make.parameter(11, 6)
+    return [make.gradient(embedding(make.indices(11, 40), table), table)]
+
+
+def _replaced_rows(make: Operands) -> list[Tensor]:
+    return [make.input(3, 11, 6).index_copy(1, make.indices(11, 7), make.input(3, 7, 6))]
+
+
+def _product(rows: int, depth: int, columns: int, make: Operands) -> list[Tensor]:
+    return [make.input(rows, depth) @ make.input(depth, columns)]
+
+
+def _convolution(make: Operands) -> list[Tensor]:
+    return [conv2d(make.input(2, 4, 7, 9), make.parameter(6, 4, 3, 3), make.parameter(6), padding=1)]
+
+
+def _transposed_convolution(make: Operands) -> list[Tensor]:
+    return [conv_transpose2d(make.input(2, 6, 4, 5), make.parameter(6, 4, 3, 3), stride=2, padding=1)]
+
+
+def _weight_gradient(make: Operands) -> list[Tensor]:
+    weight = make.parameter(6, 4, 3, 3)
+    return [make.gradient(conv2d(make.input(2, 4, 7, 9), weight, padding=1), weight)]
+
+
+def _three_passes(channels: int, filters: int, groups: int, make: Operands) -> list[Tensor]:
+    image, weight = make.parameter(1, channels, 16, 16), make.parameter(filters, channels // groups, 3, 3)
+    result = conv2d(image, weight, padding=1, groups=groups)
+    image_gradient = make.gradient(result, image)
+    assert weight.grad is not None
+    return [result, image_gradient, weight.grad]
+
+
+def _updates(make: Operands) -> list[Tensor]:
+    weights = [make.parameter(count) for count in (5, 1100, 33)]
+    for weight in weights:
+        make.gradient(weight * 2, weight)
+    Adam(weights, lr=0.5).step()
+    return []
+
+
+def _training_step(make: Operands) -> list[Tensor]:
+    """Smooth throughout and without Adam, so that rounding cannot flip a ReLU or the sign of a step."""
+    pixels = embedding(make.indices(9, 4, 6, 6), make.parameter(9, 4)).permute(0, 3, 1, 2)
+    features = tanh(conv2d(pixels, make.parameter(5, 4, 3, 3), make.parameter(5)) / 4).flatten(1)
+    loss = cross_entropy(linear(dropout(features, 0.25), make.parameter(3, 80)), make.indices(3, 4))
+    loss.backward()
+    SGD(make.tape.parameters(), lr=1.0, momentum=0.5).step()
+    return [loss]
+
+
+# What a GPU must pass before its first session. They use only kernels that any training needs compiled anyway.
+SELF_TEST = (
+    Trial("copy", lambda make: [make.input(1001), make.input(70_000)]),
+    Trial("element-wise map", _formulas),
+    Trial("random numbers", lambda make: [dropout(make.input(500), 0.5)]),
+    Trial("reduction", _sums),
+    Trial("scatter", _embedding_gradient),
+    Trial("matrix product", partial(_product, 35, 50, 40)),
+    Trial("convolution", _convolution),
+    Trial("transposed convolution", _transposed_convolution),
+    Trial("convolution's weight gradient", _weight_gradient),
+    Trial("maps joined in an update", _updates),
+    Trial("training step", _training_step),
+)
+
+TRIALS = (
+    *SELF_TEST,
+    Trial("long reduction", lambda make: [make.input(3, 70_000).sum(1)]),
+    Trial("long product", partial(_product, 9, 20_000, 40)),
+    Trial("scatter in place", _replaced_rows),
+    Trial("dot product", partial(_product, 1, 300, 1)),
+    Trial("depthwise convolution", partial(_three_passes, 24, 24, 24)),
+    Trial("large convolution", partial(_three_passes, 32, 64, 1)),
+    Trial("large convolution in TF32", partial(_three_passes, 32, 64, 1), allow_tf32=True),
+    Trial("large product", partial(_product, 512, 512, 512)),
+    Trial("large product in TF32", partial(_product, 512, 512, 512), allow_tf32=True),
+    Trial("map in float64", _formulas, "float64"),
+    Trial("training step in float64", _training_step, "float64"),
+)
