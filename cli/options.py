@@ -15,7 +15,7 @@ from tapegraph.files.streams import stream_name
 from tapegraph.opcodes.errors import DeviceError, InputError
 from tapegraph.opcodes.sizes import BATCH_NAME
 from tapegraph.opcodes.tape_data import Program, TapeData, listing
-from tapegraph.runtime.devices import MAX_THREADS, byte_count
+from tapegraph.runtime.devices import MAX_THREADS, PRECISIONS, byte_count
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -87,7 +87,14 @@ std_option = click.option("--std", type=_Numbers(), metavar="R,G,B", help="Then 
 
 
 def arithmetic_options(command: Command) -> Command:
-    """The settings of a session, as the arguments ``allow_tf32``, ``allow_winograd`` and ``memory_limit``."""
+    """The settings of a session, as arguments with the names that ``Session`` has for them."""
+    precision = click.option(
+        "--precision",
+        type=click.Choice(PRECISIONS),
+        default="float32",
+        show_default=True,
+        help="With bfloat16, products, convolutions and attention may round their operands, which is faster.",
+    )
     tf32 = click.option(
         "--allow-tf32", is_flag=True, help="Let a GPU round the operands of large products to TF32, which is faster."
     )
@@ -98,10 +105,13 @@ def arithmetic_options(command: Command) -> Command:
         default=True,
         help="Compute every convolution as a direct sum, which rounds less.",
     )
+    cudnn = click.option(
+        "--no-cudnn", "allow_cudnn", flag_value=False, default=True, help="Leave cuDNN unused, even if it is installed."
+    )
     memory = click.option(
         "--memory-limit", callback=memory_size, metavar="SIZE", help="Allocate no more, as in 2GiB: recompute to fit."
     )
-    return tf32(winograd(memory(command)))
+    return precision(tf32(winograd(cudnn(memory(command)))))
 
 
 def choose_program(data: TapeData, name: str | None, usual: str | None = None) -> Program:

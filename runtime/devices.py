@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import warnings
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Integral
@@ -14,6 +15,7 @@ from tapegraph.runtime.cpu.machine import Machine, host_machine
 from tapegraph.runtime.cuda.probe import require_software
 
 MAX_THREADS = 256
+PRECISIONS = "float32", "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,11 @@ class Target:
     threads: int = 1
     # The CPU's vectors. A GPU's size is left out on purpose: all GPUs get the same plan, and so add in the same order.
     machine: Machine = Machine()  # noqa: RUF009  It is immutable.
+    # The narrowest type to which the float32 operands of a product may be rounded.
+    precision: str = "float32"
     allow_tf32: bool = False
     allow_winograd: bool = True
+    allow_cudnn: bool = False
     # The most bytes that a session may allocate.
     memory_limit: int | None = None
     # Whether a packed copy of an operand may outlive the node that it was made for. A memory limit may end that.
@@ -50,6 +55,8 @@ def choose_target(
     allow_tf32: bool = False,
     allow_winograd: bool = True,
     memory_limit: int | str | None = None,
+    precision: str = "float32",
+    allow_cudnn: bool = True,
 ) -> Target:
     """The target for a device's name. Only ``"auto"`` looks for a GPU, so a plan for one needs none here."""
     match = re.fullmatch(r"(auto|cpu|reference|cuda)(?:(?<=cuda):(\d{1,4}))?", str(device))
@@ -57,16 +64,24 @@ def choose_target(
         raise DeviceError(f"unknown device {device!r}: use 'auto', 'cpu', 'cuda', 'cuda:N' or 'reference'")
     if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= MAX_THREADS):
         raise DeviceError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise DeviceError(f"precision must be 'float32' or 'bfloat16', not {precision!r}")
     backend = match[1]
     if backend == "auto":
         backend = "cuda" if cuda_problem() is None else "cpu"
+    machine = host_machine() if backend == "cpu" else Machine()
+    if precision == "bfloat16" and backend == "cpu" and "avx512_bf16" not in machine.features:
+        warnings.warn("computing in float32: bfloat16 needs a CPU with AVX-512 BF16, and NumPy 2.4", stacklevel=1)
+        precision = "float32"
     return Target(
         backend,
         ordinal=int(match[2] or 0),
         threads=int(threads or usable_cores()) if backend == "cpu" else 1,
-        machine=host_machine() if backend == "cpu" else Machine(),
+        machine=machine,
+        precision=precision,
         allow_tf32=allow_tf32 and backend == "cuda",
         allow_winograd=bool(allow_winograd) and backend == "cpu",
+        allow_cudnn=bool(allow_cudnn) and backend == "cuda",
         memory_limit=None if memory_limit is None else byte_count(memory_limit),
         fuse=backend != "reference",
     )

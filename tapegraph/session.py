@@ -20,9 +20,10 @@ class Session:
     """A snapshot of a tape on a device. It has its own copy of the persistent tensors.
 
     ``device`` is ``"auto"``, ``"cpu"``, ``"cuda"``, ``"cuda:N"`` or ``"reference"``. ``threads`` is for
-    the CPU, and defaults to the cores that the process may use. ``allow_tf32`` lets a GPU round the operands of large
-    products to TF32. Without ``allow_winograd``, every convolution is a direct sum. With ``memory_limit``, in bytes or
-    as in ``"2GiB"``, the session allocates no more, and recomputes activations to fit.
+    the CPU, and defaults to the cores that the process may use. With ``precision="bfloat16"``, products, convolutions
+    and attention may round their operands to that type, and ``allow_tf32`` lets a GPU round them to TF32. Without
+    ``allow_winograd``, every convolution is a direct sum, and without ``allow_cudnn``, none goes to cuDNN. With
+    ``memory_limit``, in bytes or as in ``"2GiB"``, the session allocates no more, and recomputes activations to fit.
 
     A GPU must pass a self-test on its first use: if it fails, ``"auto"`` warns and takes the CPU.
 
@@ -40,12 +41,16 @@ class Session:
         comm: MPI.Intracomm | None = None,
         allow_winograd: bool = True,
         memory_limit: int | str | None = None,
+        precision: str = "float32",
+        allow_cudnn: bool = True,
     ) -> None:
         data = data_of(tape)
         switches: dict[str, Any] = {
             "allow_tf32": allow_tf32,
             "allow_winograd": allow_winograd,
             "memory_limit": memory_limit,
+            "precision": precision,
+            "allow_cudnn": allow_cudnn,
         }
         if comm is None:
             self._executor = Executor(data, trusted_target(device, threads, **switches))

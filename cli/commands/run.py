@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -58,15 +59,13 @@ def command(
     batch_size: int | None,
     device: str,
     threads: int | None,
-    allow_tf32: bool,
-    allow_winograd: bool,
-    memory_limit: int | None,
     repeat: int,
     keep: tuple[str, ...],
     save: Path | None,
     checked: bool,
     mean: tuple[float, ...] | None,
     std: tuple[float, ...] | None,
+    **settings: Any,
 ) -> None:
     """Run a tape's programs, and print or write their outputs.
 
@@ -87,9 +86,7 @@ def command(
     programs = [options.choose_program(data, name, "predict") for name in names or [None]]
     _check_kept(keep, data, programs)
     photography = Photography.of(data, mean, std)
-    open_session = partial(
-        Session, tape, device, threads, allow_tf32, allow_winograd=allow_winograd, memory_limit=memory_limit
-    )
+    open_session = partial(Session, tape, device, threads, **settings)
     given = (
         read_questions(inputs, data, programs[0], photography)
         if in_batches

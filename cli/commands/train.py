@@ -117,8 +117,10 @@ def command(
     distributed: bool,
     device: str,
     threads: int | None,
+    precision: str,
     allow_tf32: bool,
     allow_winograd: bool,
+    allow_cudnn: bool,
     memory_limit: int | None,
     **settings: Any,
 ) -> None:
@@ -137,8 +139,10 @@ def command(
         job.run(
             device=device,
             threads=threads,
+            precision=precision,
             allow_tf32=allow_tf32,
             allow_winograd=allow_winograd,
+            allow_cudnn=allow_cudnn,
             memory_limit=memory_limit,
         )
 

@@ -9,11 +9,16 @@ from tapegraph.opcodes.errors import DeviceError
 
 CACHE_LINE = 64
 # NumPy's name for each feature, and the width of its vectors in bits.
-_FEATURES = {"avx2": ("AVX2", 256), "avx512": ("AVX512VL", 512), "neon": ("ASIMD", 128)}
+_FEATURES = {
+    "avx2": ("AVX2", 256),
+    "avx512": ("AVX512VL", 512),
+    "avx512_bf16": ("AVX512BF16", 512),
+    "neon": ("ASIMD", 128),
+}
 
 
 class Machine(NamedTuple):
-    """The vector width to use, and those of "avx2", "avx512" and "neon" that the kernels may rely on."""
+    """The vector width to use, and those of the features above that the kernels may rely on."""
 
     vector_bytes: int = 16
     features: frozenset[str] = frozenset()

@@ -61,6 +61,8 @@ class SharedExecutor(Executor):
     def __init__(self, data: TapeData, ranks: Ranks, target: Target) -> None:
         hardware = f"{target.backend}, threads={target.threads}, allow_tf32={target.allow_tf32}"
         hardware += "" if target.allow_winograd else ", allow_winograd=False"
+        hardware += ", allow_cudnn=True" if target.allow_cudnn else ""
+        hardware += "" if target.precision == "float32" else f", precision={target.precision!r}"
         ranks.require_same(lambda: {"the device": hardware}, "their parameters would drift apart")
         ranks.require_same(lambda: _fingerprint(data), "all must start from the same tape and state")
         self._ranks = ranks

@@ -33,7 +33,14 @@ _FEWEST_SAMPLES = 4
 def calibration_of(target: Target) -> Calibration:
     target = replace(target, memory_limit=None)
     device = target.module("backend").identity(target) if target.backend == "cuda" else sorted(target.machine.features)
-    settings = target.name, target.threads, target.allow_tf32, target.allow_winograd
+    settings = (
+        target.name,
+        target.threads,
+        target.precision,
+        target.allow_tf32,
+        target.allow_winograd,
+        target.allow_cudnn,
+    )
     sources = [cache.source_digest(Path(each).parent) for each in (cache.__file__, __file__)]
     key = repr((platform.node(), device, settings, sources))
     if (stored := cache.load(key, FOLDER)) is None:

@@ -140,6 +140,8 @@ def cost(
     measure: bool = False,
     estimate: bool = False,
     memory_limit: int | str | None = None,
+    precision: str = "float32",
+    allow_cudnn: bool = True,
 ) -> CostReport:
     """What one run takes at this batch size and these other sizes.
 
@@ -156,7 +158,15 @@ def cost(
             raise InputError(f"the {name} size must be at least 1, not {value}")
     data = data_of(tape)
     chosen, choose = data.program(program), trusted_target if measure or estimate else choose_target
-    target = choose(device, threads, allow_tf32=allow_tf32, allow_winograd=allow_winograd, memory_limit=memory_limit)
+    target = choose(
+        device,
+        threads,
+        allow_tf32=allow_tf32,
+        allow_winograd=allow_winograd,
+        memory_limit=memory_limit,
+        precision=precision,
+        allow_cudnn=allow_cudnn,
+    )
     check_size_names([chosen], given)
     found, plan = at_sizes(chosen, given, partial(make_plan, data, chosen, target=target))
     return describe_cost(

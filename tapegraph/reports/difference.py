@@ -109,9 +109,9 @@ def _compare_alone(run: WatchedRun, seen: Seen, device: Target, against: Target)
     if not any(comparison.wrong for comparison in comparisons):
         return comparisons
     operands = {ref.id for ref in command.instruction.refs(Role.READ)}
-    other_noise = noise_of(expected, on_other, seen.reads, operands, device.allow_tf32)
+    other_noise = noise_of(expected, on_other, seen.reads, operands, device)
     # Where terms cancel whatever the operands are, each device shows only its own rounding.
-    own_noise = noise_of(on_device(seen.reads), on_device, seen.reads, operands, device.allow_tf32)
+    own_noise = noise_of(on_device(seen.reads), on_device, seen.reads, operands, device)
     # A kernel that gives new garbage on every run must not pass as a noisy one.
     most = max((tolerance_of(value, None).max() for value in seen.reads.values() if value.size), default=0)
     allowed = {name: allowed[name] + other_noise[name] + np.minimum(own_noise[name], most) for name in allowed}
@@ -140,7 +140,7 @@ def _compare_runs(
     if first_wrong({}) is None:
         return None
     state = {name for name, tensor in run.data.tensors.items() if tensor.kind is not Kind.OPTIMIZER}
-    return first_wrong(noise_of(found, repeat, run.start, state | run.inputs.keys(), device.allow_tf32))
+    return first_wrong(noise_of(found, repeat, run.start, state | run.inputs.keys(), device))
 
 
 def _compare(

@@ -6,10 +6,11 @@ from typing import TypeVar
 import numpy as np
 
 from tapegraph.opcodes.dtypes import FLOAT32, FLOAT64, FLOATS, Array
+from tapegraph.runtime.devices import Target
 
 # Relative to a result's largest value. Winograd convolutions in float32 use about a tenth of it.
 TOLERANCES = {FLOAT32: 1e-4, FLOAT64: 1e-11}
-_TF32_ROUNDING = 2**-11
+_TF32_ROUNDING, _BFLOAT16_ROUNDING = 2**-11, 2**-8
 _PROBES = 4
 _STORAGE_ULPS = 8
 
@@ -45,16 +46,16 @@ def noise_of(
     repeat: Callable[[Mapping[str, Array]], Mapping[Key, Array]],
     given: Mapping[str, Array],
     shaken: Collection[str],
-    allow_tf32: bool,
+    device: Target,
 ) -> dict[Key, Array]:
-    """How far each result moves when the operands move by the tolerance, or by TF32's rounding.
+    """How far each result moves when the operands move by the tolerance, or as far as the device may round them.
 
     A sum whose terms cancel, such as the gradient of a bias before a batch norm, is all rounding on any device.
     """
     noise = {key: np.zeros(value.shape) for key, value in expected.items()}
     for probe in range(_PROBES):
         moved = repeat(
-            {name: _shake(value, probe, allow_tf32) if name in shaken else value for name, value in given.items()}
+            {name: _shake(value, probe, device) if name in shaken else value for name, value in given.items()}
         )
         for key, value in expected.items():
             noise[key] = np.maximum(noise[key], finite_size(errors_of(moved[key], value)))
@@ -62,12 +63,13 @@ def noise_of(
     return {key: 2 * np.maximum(each, 4 * each.sum() / max(1, each.size)) for key, each in noise.items()}
 
 
-def _shake(value: Array, seed: int, allow_tf32: bool) -> Array:
+def _shake(value: Array, seed: int, device: Target) -> Array:
     """Equal values stay equal, so ties stay ties. Whole numbers stay as they are, as they may be indices."""
     if value.dtype not in FLOATS:
         return value
     distinct, places = np.unique(value, return_inverse=True)
-    most = _TF32_ROUNDING if allow_tf32 and value.dtype == FLOAT32 else TOLERANCES[value.dtype]
+    rounding = _BFLOAT16_ROUNDING if device.precision == "bfloat16" else _TF32_ROUNDING * device.allow_tf32
+    most = max(rounding if value.dtype == FLOAT32 else 0, TOLERANCES[value.dtype])
     factors = 1 + most * np.random.default_rng(seed).uniform(-1, 1, distinct.size)
     moved = np.where(distinct == np.floor(distinct), 1, factors) * distinct
     return np.asarray(moved.astype(value.dtype)[places]).reshape(value.shape)

@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 def run_trials(trials: Iterable[Trial], target: Target) -> Iterator[Outcome]:
     for trial in trials:
         data, inputs = trial.make()
-        own_target = replace(target, allow_tf32=trial.allow_tf32, memory_limit=None)
+        own_target = replace(target, precision=trial.precision, allow_tf32=trial.allow_tf32, memory_limit=None)
         plan = make_plan(data, data.programs[PROGRAM], {BATCH_NAME: 1}, own_target)
         # Moving inputs and results is no step, and is all that a plan without steps does.
         kernels = list(dict.fromkeys(step.kernel for step in (*plan.packing, *plan.steps))) or ["copy"]

@@ -26,7 +26,7 @@ PROGRAM = "trial"
 
 
 class Operands:
-    """Makes a trial's tensors. The values are quarters, so their products are exact even in TF32."""
+    """Makes a trial's tensors. The values are quarters, so their products are exact even in bfloat16."""
 
     def __init__(self, dtype: str) -> None:
         self.tape = Tape()
@@ -61,6 +61,7 @@ class Trial(NamedTuple):
     record: Callable[[Operands], Sequence[Tensor]]
     dtype: str = "float32"
     allow_tf32: bool = False
+    precision: str = "float32"
 
     def make(self) -> tuple[TapeData, dict[str, Array]]:
         """A tape with the one program ``PROGRAM``, and its inputs."""
