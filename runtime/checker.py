@@ -30,7 +30,7 @@ def check_graph(graph: Graph) -> None:
             ]
             read.update(node.reads)
             for view in [node.output] if isinstance(node, Scatter) else node.map.outputs:
-                written[view.buffer] += view.count
+                written[view.buffer] += view.distinct
                 if view.buffer in read and not isinstance(view.buffer, PersistentBuffer):
                     faults.append(f"it writes {view.buffer} after that was read")
             if faults:
@@ -89,6 +89,8 @@ def _expected_dtype(source: Map, term: Term, core_dtype: DType | None) -> DType 
             return core_dtype
         case "constant" | "literal" | "cast":
             return term.dtype
+        case "row_sum" | "row_max" | "row_min":
+            return arguments[0] if core_dtype is None else None
         case "where":
             return arguments[1] if arguments == [BOOL, arguments[1], arguments[1]] else None
     return result_dtype(term.operation, arguments[0]) if len(set(arguments)) == 1 else None

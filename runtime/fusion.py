@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
+from typing import TypeAlias
 
 from tapegraph.opcodes.primitives.formula import Formula, Map
 from tapegraph.opcodes.primitives.nodes import Compute, Core, Node, Reduce
@@ -22,8 +24,16 @@ from tapegraph.runtime.graph import Graph
 MAX_VIEWS = 16
 MAX_TERMS = 192
 
+# From a producer, its consumer and which buffers are needed afterwards, one node for both or else None.
+Merge: TypeAlias = Callable[[Compute, Compute, Callable[[Buffer], bool]], Compute | None]
+
 
 def fuse(graph: Graph) -> None:
+    absorb_producers(graph, _may_merge, _merged)
+
+
+def absorb_producers(graph: Graph, may_merge: Callable[[Compute, Compute], bool], merge: Merge) -> None:
+    """``may_merge`` is a quick test that most pairs fail."""
     nodes, updates = graph.nodes, [command.phase is Phase.UPDATE for command in graph.commands]
     last_read = {buffer: index for index, node in enumerate(nodes) for buffer in node.reads}
     last_read.update(dict.fromkeys(graph.roots, len(nodes)))
@@ -43,7 +53,7 @@ def fuse(graph: Graph) -> None:
     def absorb_one(consumer: Compute, index: int) -> Compute | None:
         for position in sorted(set(map(last_touch, consumer.reads)), reverse=True):
             producer = placed.get(position)
-            if not isinstance(producer, Compute) or not (producer.element_wise or consumer.element_wise):
+            if not isinstance(producer, Compute) or not may_merge(producer, consumer):
                 continue
             if max(map(last_touch, producer.writes)) != position:
                 continue
@@ -53,7 +63,7 @@ def fuse(graph: Graph) -> None:
             needed = {buffer: last_read.get(buffer, -1) > index for buffer in producer.writes + consumer.writes}
             buffers = producer.buffers + consumer.buffers
             key = producer.pattern, consumer.pattern, *map(buffers.index, consumer.buffers), *needed.values()
-            merged, renaming = memo.recall(key, buffers, partial(_merged, producer, consumer, needed.__getitem__))
+            merged, renaming = memo.recall(key, buffers, partial(merge, producer, consumer, needed.__getitem__))
             if merged is not None:
                 del placed[position]
                 return merged.repeated(renaming, _joined(producer.commands, consumer.commands))
@@ -71,14 +81,20 @@ def fuse(graph: Graph) -> None:
     ]
 
 
+def _may_merge(producer: Compute, consumer: Compute) -> bool:
+    return (producer.element_wise or consumer.element_wise) and "rows" not in (producer.kernel, consumer.kernel)
+
+
 def _merged(producer: Compute, consumer: Compute, needed: Callable[[Buffer], bool]) -> Compute | None:
-    """One node for both, with the outputs that are ``needed`` afterwards."""
     merged = _into_map(producer, consumer)
     if merged is None and not any(map(needed, producer.writes)):
         merged = _into_reduction(producer, consumer)
-    if merged is None:
-        return None
-    kept = keep_outputs(*merged, needed)
+    return None if merged is None else pruned(*merged, needed)
+
+
+def pruned(core: Core | None, epilogue: Map, needed: Callable[[Buffer], bool]) -> Compute | None:
+    """A node with only the outputs that are needed, unless it is too large even so."""
+    kept = keep_outputs(core, epilogue, needed)
     return Compute(*kept, ()) if _small_enough(*kept) else None
 
 
@@ -97,10 +113,10 @@ def _into_map(producer: Compute, consumer: Compute) -> tuple[Core | None, Map] |
     if link is None:
         return None
     output, read = link
-    first, second = producer.map, None if consumer.core else _align(consumer.map, read, output)
-    if second is None and not producer.core and (moved := _align(producer.map, output, read)):
+    first, second = producer.map, None if consumer.core else aligned(consumer.map, read, output)
+    if second is None and not producer.core and (moved := aligned(producer.map, output, read)):
         first, second = moved, consumer.map
-    merged = None if second is None else _substitute(first, second)
+    merged = None if second is None else substituted(first, second)
     return None if merged is None else (producer.core or consumer.core, merged)
 
 
@@ -110,8 +126,8 @@ def _into_reduction(producer: Compute, consumer: Compute) -> tuple[Core, Map] | 
     if not set(producer.writes).isdisjoint(consumer.map.reads):
         return None
     link = _link(producer.map, core.source)
-    moved = None if link is None else _align(producer.map, *link)
-    both = None if moved is None else _substitute(moved, core.source)
+    moved = None if link is None else aligned(producer.map, *link)
+    both = None if moved is None else substituted(moved, core.source)
     if both is None:
         return None
     source = replace(both, formula=Formula(both.formula.terms, both.formula.results[-1:]), outputs=()).renumbered()
@@ -131,15 +147,18 @@ def _link(producer: Map, consumer: Map) -> tuple[View, View] | None:
     return None
 
 
-def _align(source: Map, own: View, wanted: View) -> Map | None:
+def aligned(
+    source: Map, own: View, wanted: View, order: Callable[[View], tuple[int, ...]] = attrgetter("order")
+) -> Map | None:
     """The same map, re-indexed so that its view ``own`` becomes ``wanted``. None if no strides can do that."""
     if own == wanted:
         return source
-    shape = wanted.permute(*wanted.order).shape
-    back = [wanted.order.index(axis) for axis in range(wanted.rank)]
+    own_order, wanted_order = order(own), order(wanted)
+    shape = wanted.permute(*wanted_order).shape
+    back = [wanted_order.index(axis) for axis in range(wanted.rank)]
 
     def moved(view: View) -> View | None:
-        reshaped = view.permute(*own.order).try_reshape(shape)
+        reshaped = view.permute(*own_order).try_reshape(shape)
         return None if reshaped is None else reshaped.permute(*back)
 
     if moved(own) != wanted:
@@ -152,7 +171,7 @@ def _align(source: Map, own: View, wanted: View) -> Map | None:
     return Map(wanted.shape, source.formula, tuple(inputs), source.constants, tuple(outputs))
 
 
-def _substitute(first: Map, second: Map) -> Map | None:
+def substituted(first: Map, second: Map) -> Map | None:
     """One map for both, unless the second reads what the first writes at some other index."""
     written = {view.buffer for view in first.outputs}
     if len(written) < len(first.outputs) or not written.isdisjoint(second.gathered):

@@ -47,7 +47,7 @@ def work_of(nodes: Iterable[Node]) -> Iterator[NodeWork]:
 
 def _flops(node: Node) -> int:
     if isinstance(node, Composite):
-        return sum(map(_flops, node.members))
+        return node.flops
     if isinstance(node, Scatter):
         return node.source.count
     match node.core:
@@ -66,7 +66,7 @@ def _flops(node: Node) -> int:
 
 def _touched(node: Node) -> Counter[Buffer]:
     if isinstance(node, Composite):
-        return sum(map(_touched, node.members), Counter())
+        return _viewed([*node.inputs, *node.outputs])
     if isinstance(node, Scatter):
         written = node.source.count if node.combine is ReduceOp.LAST else node.output.count
         return _viewed([node.source, node.index]) + Counter({node.output.buffer: written * node.output.dtype.itemsize})

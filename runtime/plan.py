@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tapegraph.opcodes.errors import DeviceError
 from tapegraph.opcodes.limits import Limit
 from tapegraph.opcodes.primitives.nodes import Composite, Node
+from tapegraph.opcodes.primitives.patterns import Memo
 from tapegraph.opcodes.primitives.view import Buffer, PersistentBuffer, View
 from tapegraph.opcodes.sizes import Sizes
 from tapegraph.opcodes.tape_data import Program, TapeData
@@ -27,6 +28,7 @@ from tapegraph.runtime.graph import Graph, lower_program
 from tapegraph.runtime.memory_limit import PlanSearch
 from tapegraph.runtime.packing import constant_buffers
 from tapegraph.runtime.protocols import Step
+from tapegraph.runtime.row_fusion import fuse_rows
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,10 @@ class Planner(NamedTuple):
     select_steps: Callable[[Sequence[Node], Target], Sequence[Step]]
     # Roughly how long each step takes, in the device's clock cycles.
     step_cycles: Callable[[Sequence[Any]], Iterable[float]]
-    # The composite nodes that it has kernels for.
-    composites: frozenset[str] = frozenset()
+    # Whether it runs a composite node whole.
+    has_kernel: Callable[[Composite, Target], bool] = lambda node, target: False
+    # The lengths of the rows that it has row kernels for.
+    row_lengths: range = range(0)
     # Whether it keeps packed copies of weights between runs.
     packs_weights: bool = False
     # Whether it reads inputs where the caller has them, so that they must not be overwritten.
@@ -111,10 +115,13 @@ def planner_of(target: Target) -> Planner:
 def passes(target: Target) -> list[tuple[str, Callable[[Graph], None]]]:
     """By name, in order. Each rewrites the graph in place."""
     planner = planner_of(target)
+    fusion: list[tuple[str, Callable[[Graph], None]]] = [("fusion", fuse), ("dead code elimination", drop_dead_code)]
+    if planner.row_lengths:
+        fusion.append(("row fusion", partial(fuse_rows, lengths=planner.row_lengths)))
     return [
-        ("decomposition", partial(_decompose, kept=planner.composites)),
+        ("decomposition", partial(_decompose, target=target)),
         ("dead code elimination", drop_dead_code),
-        *([("fusion", fuse), ("dead code elimination", drop_dead_code)] if target.fuse else []),
+        *(fusion if target.fuse else []),
         ("aliasing", partial(choose_aliases, borrows_inputs=planner.borrows_inputs, packs_weights=_packs(target))),
     ]
 
@@ -178,13 +185,15 @@ def plan_graph(graph: Graph, target: Target) -> Plan:
     return Plan(target, graph, steps, offsets, arena_bytes, packing)
 
 
-def _decompose(graph: Graph, kept: frozenset[str]) -> None:
-    def parts(node: Node) -> list[Node]:
-        if isinstance(node, Composite) and node.kernel not in kept:
-            return [part for member in node.decompose() for part in parts(member)]
-        return [node]
-
-    graph.nodes = [part for node in graph.nodes for part in parts(node)]
+def _decompose(graph: Graph, target: Target) -> None:
+    has_kernel, memo, nodes = planner_of(target).has_kernel, Memo[list[Node]](), list[Node]()
+    for node in graph.nodes:
+        if isinstance(node, Composite) and not has_kernel(node, target):
+            parts, renaming = memo.recall(node.pattern, node.buffers, node.decompose)
+            nodes += [part.repeated(renaming, node.commands) for part in parts]
+        else:
+            nodes.append(node)
+    graph.nodes = nodes
 
 
 def buffer_uses(graph: Graph, steps: Sequence[Step]) -> dict[Buffer, list[tuple[int, Buffer]]]:

@@ -12,9 +12,9 @@ from tapegraph.opcodes.dtypes import BOOL, INT32, INT64, DType
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.instruction import Backward, Instruction, opcode
 from tapegraph.opcodes.operands import F64, I64, NEW, Acc, In, Out, TensorType
-from tapegraph.opcodes.primitives.expr import Constant, Expr, Literal, apply, log, not_equal, sqrt
+from tapegraph.opcodes.primitives.expr import Constant, Expr, Literal, apply, log, not_equal, sqrt, where
 from tapegraph.opcodes.primitives.lowering import Lowering
-from tapegraph.opcodes.primitives.view import iota
+from tapegraph.opcodes.primitives.view import View, iota
 from tapegraph.opcodes.rules import common_dtype
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -50,6 +50,11 @@ def _unit(high: Expr, low: Expr, dtype: DType) -> Expr:
     return (high * Literal(2**21, INT64) + _right(low, 11)).to(dtype) * Literal(2.0**-53, dtype)
 
 
+def _words(emit: Lowering, block: Expr, run_count: Expr, stream: Expr) -> list[Expr]:
+    key = [Constant(word & 0xFFFFFFFF, INT64) for word in (emit.seed, emit.seed >> 32)]
+    return philox([block, _right(block, 32), run_count, stream], key)
+
+
 class Random(Instruction):
     counts_runs = True
 
@@ -64,9 +69,7 @@ class Random(Instruction):
 
     def draw(self, emit: Lowering, shape: Sequence[int]) -> list[Expr]:
         """Four words for each block. The blocks are numbered in C order."""
-        block = iota(shape)
-        key = [Constant(word & 0xFFFFFFFF, INT64) for word in (emit.seed, emit.seed >> 32)]
-        return philox([block, _right(block, 32), emit.run_count, Constant(self.stream, INT64)], key)
+        return _words(emit, iota(shape), emit.run_count, Constant(self.stream, INT64))
 
 
 class RandomFill(Random):
@@ -96,9 +99,27 @@ class Randn(RandomFill):
         emit.write(self.y, sqrt(-2 * log(1 - radius)) * apply("cos", math.tau * turn))
 
 
-def _dropped(x: Expr, kept: Expr, p: float) -> Expr:
-    """A product, as in PyTorch, so that dropout does not hide a NaN."""
-    return x * (kept.to(x.dtype) * (1 / (1 - p) if p < 1 else 0))
+def require_probability(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ShapeError(f"the probability p is {p}, not between 0 and 1")
+
+
+def _threshold(p: float) -> Expr:
+    return Constant(math.ceil(p * 2**32), INT64)
+
+
+def _factor(kept: Expr, p: float, dtype: DType) -> Expr:
+    """Dropout is a product, as in PyTorch, so that it does not hide a NaN."""
+    return kept.to(dtype) * (1 / (1 - p) if p < 1 else 0)
+
+
+def dropout_factor(emit: Lowering, draw: View, shape: Sequence[int], p: float, dtype: DType) -> Expr:
+    """What ``Dropout`` would multiply each element by, as one formula that stores nothing."""
+    index = iota(shape)
+    words = _words(emit, _right(index, 2), draw.select(0, 0), draw.select(0, 1))
+    odd, upper = (not_equal(index & Literal(bit, INT64), Literal(0, INT64)) for bit in (1, 2))
+    word = where(upper, where(odd, words[3], words[2]), where(odd, words[1], words[0]))
+    return _factor(word >= _threshold(p), p, dtype)
 
 
 @opcode(5102, "DROPOUT_ND")
@@ -112,19 +133,18 @@ class Dropout(Random):
 
     def infer(self) -> Sequence[TensorType]:
         self.check_stream()
-        if not 0 <= self.p <= 1:
-            raise ShapeError(f"the probability p is {self.p}, not between 0 and 1")
+        require_probability(self.p)
         return [TensorType(self.x.shape, common_dtype(self.x)), TensorType(self.x.shape, BOOL)]
 
     def lower(self, emit: Lowering) -> None:
         # Philox costs far more than the rest, so each block is drawn once and stored as four bits.
-        threshold = Constant(math.ceil(self.p * 2**32), INT64)
+        threshold = _threshold(self.p)
         words = self.draw(emit, [-(-self.x.count // 4)])
         first, *others = ((word >= threshold).to(INT32) * Literal(1 << i, INT32) for i, word in enumerate(words))
         blocks, index = emit.compute(sum(others, first)), iota(self.x.sizes)
         bits = apply("shift_right", blocks.gather({0: _right(index, 2)}), (index & Literal(3, INT64)).to(INT32))
         kept = not_equal(bits & Literal(1, INT32), Literal(0, INT32))
-        y, mask = emit.compute_all([_dropped(emit.read(self.x), kept, self.p), kept])
+        y, mask = emit.compute_all([emit.read(self.x) * _factor(kept, self.p, self.x.dtype), kept])
         emit.write(self.y, emit.reshape(y, self.x.sizes))
         emit.write(self.mask, emit.reshape(mask, self.x.sizes))
 
@@ -145,4 +165,18 @@ class DropoutBackward(Backward):
         return Dropout(x=self.dx, y=self.dy, mask=self.mask, p=self.p, stream=0)
 
     def lower(self, emit: Lowering) -> None:
-        emit.accumulate(self.dx, _dropped(emit.read(self.dy), emit.read(self.mask), self.p))
+        emit.accumulate(self.dx, emit.read(self.dy) * _factor(emit.read(self.mask), self.p, self.dy.dtype))
+
+
+@opcode(5104, "RANDOM_DRAW")
+class RandomDraw(Random):
+    """The run count and the stream, as int64. With them, a forward and a backward command draw the same numbers."""
+
+    y: Out = NEW
+
+    def infer(self) -> Sequence[TensorType]:
+        self.check_stream()
+        return [TensorType((2,), INT64)]
+
+    def lower(self, emit: Lowering) -> None:
+        emit.write(self.y, where(not_equal(iota([2]), 0), self.stream, emit.run_count))

@@ -1,10 +1,10 @@
 """Softmax and its logarithm along one axis."""
 
-import math
 from collections.abc import Sequence
 
 from tapegraph.opcodes.instruction import Backward, Instruction, opcode
 from tapegraph.opcodes.operands import I64, NEW, Acc, Bool, In, Out, Ref, TensorType
+from tapegraph.opcodes.primitives.attention import finite_top, share_of
 from tapegraph.opcodes.primitives.expr import apply, equal, exp, where
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.nodes import ReduceOp
@@ -16,7 +16,7 @@ def softmax_parts(emit: Lowering, x: View, axis: int, masked_rows: bool = False)
     """The largest value, and the sum of the exponentials once it is taken off."""
     top = emit.reduce(ReduceOp.MAX, x, [axis])
     if masked_rows:
-        top = emit.compute(where(equal(top, -math.inf), 0, top))
+        top = emit.compute(finite_top(top))
     return top, emit.sum(exp(x - top), [axis])
 
 
@@ -41,10 +41,8 @@ class Softmax(AlongAxis):
 
     def lower(self, emit: Lowering) -> None:
         x = emit.read(self.x)
-        with emit.composite("softmax"):
-            top, total = softmax_parts(emit, x, self.axis, self.masked_rows)
-            share = where(equal(total, 0), 0, 1 / total) if self.masked_rows else 1 / total
-            emit.write(self.y, exp(x - top) * emit.compute(share))
+        top, total = softmax_parts(emit, x, self.axis, self.masked_rows)
+        emit.write(self.y, exp(x - top) * emit.compute(share_of(total) if self.masked_rows else 1 / total))
 
     def flops(self) -> int:
         return 4 * self.x.count

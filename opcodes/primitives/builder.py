@@ -1,8 +1,7 @@
 """Builds a list of primitives in single assignment, choosing each result's layout as it goes."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tapegraph.opcodes.dtypes import INT64, DType
@@ -10,7 +9,6 @@ from tapegraph.opcodes.limits import STRIDE_PHASES
 from tapegraph.opcodes.primitives.expr import CoreResult, Expr, common_shape
 from tapegraph.opcodes.primitives.formula import Map, flatten
 from tapegraph.opcodes.primitives.nodes import (
-    Composite,
     Compute,
     Contract,
     ConvGeometry,
@@ -43,13 +41,8 @@ class _Value(NamedTuple):
     order: tuple[int, ...]
 
 
-class _Group(NamedTuple):
-    kernel: str
-    members: "Log"
-
-
 # What a builder was asked to add.
-Log: TypeAlias = list[_Value | _Group | Node]
+Log: TypeAlias = list[_Value | Node]
 
 
 class _DiffersError(Exception):
@@ -59,9 +52,9 @@ class _DiffersError(Exception):
 class Builder:
     """Merges common subexpressions, so a backward opcode may restate its forward at no cost."""
 
-    def __init__(self) -> None:
+    def __init__(self, commands: tuple[int, ...] = ()) -> None:
         self.nodes: list[Node] = []
-        self.commands: tuple[int, ...] = ()
+        self.commands = commands
         self._log: Log = []
         self._done: dict[Hashable, list[Buffer]] = {}
         self._phases = 0
@@ -74,18 +67,6 @@ class Builder:
                 raise STRIDE_PHASES.refusal(
                     f"the stride {tuple(strides)} brings the program to {self._phases:,} phases"
                 )
-
-    @contextmanager
-    def composite(self, kernel: str) -> Iterator[None]:
-        """Join the nodes that the block adds into one."""
-        start, logged = len(self.nodes), len(self._log)
-        yield
-        self._log[logged:] = [_Group(kernel, self._log[logged:])]
-        self._join(kernel, start)
-
-    def _join(self, kernel: str, start: int) -> None:
-        if members := tuple(self.nodes[start:]):
-            self.nodes[start:] = [Composite(kernel, members, self.commands)]
 
     def compute(self, value: Expr) -> View:
         """A view of the value, in whatever layout costs least."""
@@ -126,7 +107,7 @@ class Builder:
         """``store`` for several targets of one shape, with one map."""
         assert [target.dtype for target in targets] == [value.dtype for value in values]
         if targets[0].count:
-            self._append(Compute(None, flatten(values, targets[0].shape, targets), self.commands))
+            self.append(Compute(None, flatten(values, targets[0].shape, targets), self.commands))
 
     def pad(self, value: View, widths: Sequence[tuple[int, int]], fill: float = 0, order: Sequence[int] = ()) -> View:
         """Add cells before and after each axis. A negative width cuts cells off. A copy has its axes in ``order``."""
@@ -226,7 +207,7 @@ class Builder:
         places = self.in_memory(index.to(INT64)).broadcast(values.shape)
         axis_last = [*(other for other in range(values.rank) if other != axis), axis]
         values, places, cells = (view.permute(*axis_last) for view in (values, places, output))
-        self._append(Scatter(combine, values, places, cells, self.commands))
+        self.append(Scatter(combine, values, places, cells, self.commands))
         return output
 
     def _add_core(self, core: Core, shape: Sequence[int], dtype: DType, order: Sequence[int]) -> View:
@@ -247,7 +228,8 @@ class Builder:
         self._log.append(_Value(node, order))
         return outputs
 
-    def _append(self, node: Node) -> None:
+    def append(self, node: Node) -> None:
+        """Add a node whose outputs come from ``allocate``."""
         self.nodes.append(node)
         self._log.append(node)
 
@@ -267,10 +249,6 @@ class Builder:
         for entry in log:
             if isinstance(entry, _Value):
                 self._repeat_value(*entry, renaming, operands)
-            elif isinstance(entry, _Group):
-                start = len(self.nodes)
-                self._repeat(entry.members, renaming, operands)
-                self._join(entry.kernel, start)
             else:
                 self.nodes.append(entry.repeated(renaming, self.commands))
 

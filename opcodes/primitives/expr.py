@@ -21,6 +21,8 @@ BITWISE = ("and", "or", "xor")
 COMPARISONS = ("lt", "le", "eq", "ne")
 # "cast" from a float to an integer truncates, and only sees values that fit. To bool it means "not zero".
 OPERATIONS = (*ARITHMETIC, *FLOAT_ONLY, *INTEGER_ONLY, *BITWISE, *COMPARISONS, "where", "cast")
+# Each combines its argument along the last axis of the map.
+ROW_OPERATIONS = ("row_sum", "row_max", "row_min")
 _ON_FLOATS = frozenset(ARITHMETIC + FLOAT_ONLY + COMPARISONS)
 _ON_INTEGERS = frozenset(ARITHMETIC + INTEGER_ONLY + BITWISE + COMPARISONS)
 

@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 from tapegraph.opcodes.dtypes import DType
-from tapegraph.opcodes.primitives.expr import Apply, Constant, CoreResult, Expr, Literal
+from tapegraph.opcodes.primitives.expr import ROW_OPERATIONS, Apply, Constant, CoreResult, Expr, Literal
 from tapegraph.opcodes.primitives.view import Buffer, Gather, Iota, Splat, View
 
 # How many formulas each cache holds.
@@ -24,7 +24,7 @@ _INPUTS = ("load", "iota", "gather")
 
 
 class Term(NamedTuple):
-    """One of ``expr.OPERATIONS`` applied to earlier terms, or a leaf:
+    """One of ``expr.OPERATIONS`` or ``expr.ROW_OPERATIONS``, applied to earlier terms, or a leaf:
 
     ``load``      the element of input ``slot``
     ``iota``      that element's offset in its buffer; nothing is read
@@ -48,12 +48,22 @@ class Formula:
     terms: tuple[Term, ...]
     results: tuple[int, ...]
     _hash: int = field(init=False, repr=False, compare=False)
+    is_row_wise: bool = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "is_row_wise", any(term.operation in ROW_OPERATIONS for term in self.terms))
         object.__setattr__(self, "_hash", hash((self.terms, self.results)))
 
     def __hash__(self) -> int:
         return self._hash
+
+    def passes_before(self) -> list[int]:
+        """For each term, how many passes along a row must be over before it is known."""
+        passes: list[int] = []
+        for term in self.terms:
+            latest = max((passes[argument] for argument in term.arguments), default=0)
+            passes.append(latest + (term.operation in ROW_OPERATIONS))
+        return passes
 
 
 # A term as a plain tuple, which is quicker to make.

@@ -5,10 +5,11 @@ Every node has a ``pattern`` and its ``buffers``, as ``patterns`` describes them
 
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import NamedTuple, TypeAlias
+from functools import cached_property
+from typing import NamedTuple, Self, TypeAlias
 
 from tapegraph.opcodes.dtypes import DType
-from tapegraph.opcodes.primitives.expr import extreme
+from tapegraph.opcodes.primitives.expr import Apply, Expr, extreme
 from tapegraph.opcodes.primitives.formula import Map
 from tapegraph.opcodes.primitives.patterns import Pattern, Renaming, pattern_of, renamed
 from tapegraph.opcodes.primitives.view import Buffer, View
@@ -35,6 +36,11 @@ class ReduceOp(Enum):
 
     def identity(self, dtype: DType) -> float:
         return 0 if self is ReduceOp.SUM else extreme(dtype, -1 if self is ReduceOp.MAX else 1)
+
+
+def over_row(combine: ReduceOp, value: Expr) -> Expr:
+    """The value combined along the last axis of its map. Only a back end with row kernels ever meets this term."""
+    return Apply(f"row_{combine.value}", (value,), (*value.shape[:-1], 1), value.dtype)
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,7 @@ Core: TypeAlias = Reduce | Contract | Convolve
 class Compute:
     """An element-wise map, or a core (a reduction or a product) with that map as its epilogue. No axis is empty.
 
+    A map with ``over_row`` terms is not element-wise: its kernel is "rows". An output of it may still alias an input.
     A repetition has only its own buffers. It makes its core and its map, from the original's, if they are asked for.
     """
 
@@ -115,7 +122,8 @@ class Compute:
     def __init__(self, core: Core | None, map: Map, commands: tuple[int, ...]) -> None:
         self.pattern, self.buffers = pattern_of(core, map)
         self._parts = core, map, self.buffers
-        self.kernel, self.element_wise = type(core or map).__name__.lower(), core is None
+        self.kernel = "rows" if map.formula.is_row_wise else type(core or map).__name__.lower()
+        self.element_wise = self.kernel == "map"
         self.reads, self.writes = core.reads + map.reads if core else map.reads, map.writes
         # The indices of the commands that this node serves.
         self.commands = commands
@@ -184,38 +192,52 @@ class Scatter:
 
 @dataclass(frozen=True, eq=False)
 class Composite:
-    """Several nodes that a back end may have one kernel for, such as a softmax. The members define its meaning."""
+    """Work that a back end may have one kernel for, such as attention. Its decomposition defines its meaning."""
 
-    kernel: str
-    members: "tuple[Node, ...]"
-    commands: tuple[int, ...]
-
+    kernel = "composite"
     element_wise = False
+
+    commands: tuple[int, ...]
 
     def decompose(self) -> "list[Node]":
         """What the reference runs, as does any back end without the kernel."""
-        return list(self.members)
+        raise NotImplementedError
+
+    @property
+    def inputs(self) -> list[View]:
+        raise NotImplementedError
+
+    @property
+    def outputs(self) -> list[View]:
+        raise NotImplementedError
+
+    @property
+    def flops(self) -> int:
+        raise NotImplementedError
 
     @property
     def reads(self) -> list[Buffer]:
-        own = set(self.writes)
-        return [buffer for node in self.members for buffer in node.reads if buffer not in own]
+        return [view.buffer for view in self.inputs if view.in_memory]
 
     @property
     def writes(self) -> list[Buffer]:
-        return [buffer for node in self.members for buffer in node.writes]
+        return [view.buffer for view in self.outputs]
+
+    @cached_property
+    def _described(self) -> tuple[Pattern, tuple[Buffer, ...]]:
+        return pattern_of(replace(self, commands=()))
 
     @property
     def pattern(self) -> Pattern:
-        wiring, _ = pattern_of(*(node.buffers for node in self.members))
-        return self.kernel, wiring, *(node.pattern for node in self.members)
+        return self._described[0]
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(buffer for node in self.members for buffer in node.buffers))
+        return self._described[1]
 
-    def repeated(self, renaming: Renaming, commands: tuple[int, ...]) -> "Composite":
-        return Composite(self.kernel, tuple(node.repeated(renaming, commands) for node in self.members), commands)
+    def repeated(self, renaming: Renaming, commands: tuple[int, ...]) -> Self:
+        node: Self = renamed(replace(self, commands=commands), renaming)
+        return node
 
 
 Node: TypeAlias = Compute | Scatter | Composite

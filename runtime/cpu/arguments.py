@@ -20,6 +20,14 @@ MAX_RUNS = 63
 BLOCK_BYTES = 64 * 1024
 # The side of the square that is transposed in registers.
 SQUARE = 8
+# The longest row whose terms a row kernel keeps on its stack.
+SAVED_COLUMNS = 4096
+# The terms that a lane adds up before a second level takes over.
+TERMS_PER_LANE = 64
+# What the functions of the C library and the long polynomials cost, in ordinary terms.
+HEAVY_TERMS = {"div": 8, "sqrt": 12, "exp": 20, "expm1": 40, "log": 30, "log1p": 40, "tanh": 30, "erf": 40} | (
+    dict.fromkeys(("pow", "sin", "cos"), 600) | dict.fromkeys(("quotient", "gather"), 100)
+)
 # ZEROS stands for an address in the middle of ZEROS_BYTES of zeros, which padding is read from.
 ZEROS, ZEROS_BYTES = "zeros", 4 << 20
 
@@ -256,6 +264,73 @@ class WinogradWeightArguments(NamedTuple):
     # (part, channel, tap row, tap column, filter)
     results: Word
     results_pitch: int
+
+
+class Factors(NamedTuple):
+    """One of attention's products. Its result lies at an offset in the thread's scratch memory, as its left may."""
+
+    multiply: Word
+    tiling: Word
+    origins: Word
+    batch_axes: Word
+    left_in_scratch: int
+    # How far each operand moves from one query to the next, unless it only holds the block's own.
+    left_query_stride: int
+    right_query_stride: int
+    left_row_stride: int
+    left_step: int
+    right_step: int
+    panel_stride: int
+    block_rows: int
+    block_depth: int
+    result: int
+    pitch: int
+
+
+class Scores(NamedTuple):
+    """How attention's queries are cut into blocks, and the row kernel that a block's scores go through."""
+
+    scratch: Word
+    scratch_stride: int
+    queries: int
+    keys: int
+    block_queries: int
+    blocks: int
+    key_depth: int
+    # A table with the address of the first query's reach, or 0 if every query sees all keys.
+    reach: Word
+    reach_axes: Word
+    # Keys are skipped in such multiples, so that the products need no other tiles.
+    key_multiple: int
+    column_multiple: int
+    grid: Word
+    # A bit for each of the grid's operands whose address is an offset in the scratch memory.
+    in_scratch: int
+
+
+class AttentionArguments(NamedTuple):
+    scores: Word
+    products: Word
+    mixture: Word
+    features: int
+    output: Word
+
+
+class AttentionGradientArguments(NamedTuple):
+    scores: Word
+    batches: int
+    parts: int
+    key_features: int
+    value_features: int
+    value_depth: int
+    products: Word
+    dweights: Word
+    query_sums: Word
+    key_sums: Word
+    value_sums: Word
+    dquery: Word
+    dkey: Word
+    dvalue: Word
 
 
 class TableRow(NamedTuple):

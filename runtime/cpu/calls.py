@@ -17,6 +17,10 @@ class Routine:
     parameters: tuple[Hashable, ...] = ()
 
 
+class Scratch(Buffer):
+    """The scratch memory of whichever thread runs a task. The kernel adds that address to a view's offset."""
+
+
 class Layout(NamedTuple):
     """Nested blocks of words, laid end to end. Binding adds an address to the words at the indices listed."""
 
@@ -46,7 +50,8 @@ def laid_out(block: Sequence[Word]) -> Arguments:
             words[index] = 8 * len(words)
             words.extend(word)
         elif isinstance(word, View):
-            places.append((index, slots.setdefault(word.buffer, len(slots))))
+            if not isinstance(word.buffer, Scratch):
+                places.append((index, slots.setdefault(word.buffer, len(slots))))
             words[index] = word.offset * word.dtype.itemsize
         elif isinstance(word, Routine):
             routines.append((index, word))

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tapegraph.opcodes.primitives.attention import Attention, AttentionGradient
 from tapegraph.opcodes.primitives.nodes import Compute, Contract, Node, Reduce, Scatter
 from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.runtime.cpu.calls import Call
+from tapegraph.runtime.cpu.steps.attention import add_attention, add_attention_gradient, has_kernel
 from tapegraph.runtime.cpu.steps.convolutions import add_convolution
 from tapegraph.runtime.cpu.steps.maps import add_map, add_scatter
 from tapegraph.runtime.cpu.steps.products import add_product
 from tapegraph.runtime.cpu.steps.reductions import add_reduction
+from tapegraph.runtime.cpu.steps.rows import ROW_LENGTHS, add_rows
 from tapegraph.runtime.cpu.steps.schedule import Schedule
 from tapegraph.runtime.cpu.steps.winograd import add_winograd, choose_winograd
 from tapegraph.runtime.cpu.stored import read_calls, write_calls
@@ -43,10 +46,18 @@ def _calls(nodes: Sequence[Node], target: Target, fixed: set[Buffer]) -> list[Ca
 def _add_node(schedule: Schedule, node: Node, allow_winograd: bool) -> None:
     if isinstance(node, Scatter):
         add_scatter(schedule, node)
-        return
-    assert isinstance(node, Compute)
+    elif isinstance(node, Attention):
+        add_attention(schedule, node)
+    elif isinstance(node, AttentionGradient):
+        add_attention_gradient(schedule, node)
+    else:
+        assert isinstance(node, Compute)
+        _add_compute(schedule, node, allow_winograd)
+
+
+def _add_compute(schedule: Schedule, node: Compute, allow_winograd: bool) -> None:
     if node.core is None:
-        add_map(schedule, node.map)
+        (add_map if node.element_wise else add_rows)(schedule, node.map)
     elif isinstance(node.core, Reduce):
         add_reduction(schedule, node.core, node.map)
     elif isinstance(node.core, Contract):
@@ -62,5 +73,11 @@ def step_cycles(calls: Sequence[Call]) -> list[float]:
 
 
 PLANNER = Planner(
-    select_steps, step_cycles, packs_weights=True, borrows_inputs=True, step_table=StepTable(write_calls, read_calls)
+    select_steps,
+    step_cycles,
+    has_kernel,
+    ROW_LENGTHS,
+    packs_weights=True,
+    borrows_inputs=True,
+    step_table=StepTable(write_calls, read_calls),
 )

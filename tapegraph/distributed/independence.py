@@ -10,6 +10,7 @@ from tapegraph.opcodes.dart.base import Flat
 from tapegraph.opcodes.dart.memory import Copy, Fill, ZeroGrad
 from tapegraph.opcodes.instruction import Instruction
 from tapegraph.opcodes.native.alignments import CtcPaths
+from tapegraph.opcodes.native.attention import Attention
 from tapegraph.opcodes.native.batch_norm import BatchNorm, BatchNormInference, BatchNormTrack
 from tapegraph.opcodes.native.images import Imaged
 from tapegraph.opcodes.native.joining import Cat, Split
@@ -124,6 +125,10 @@ def _keeps_examples_apart(instruction: Instruction) -> bool:
             return spares_batch(instruction.x, [instruction.axis])
         case Cumsum() | Prod() | Argsort() | ScatterElements():
             return all(spares_batch(ref, [instruction.axis]) for ref in instruction.refs(*Role))
+        case Attention():
+            operands = instruction.query, instruction.key, instruction.value
+            heads = [-3] if instruction.grouped else []
+            return all(spares_batch(ref, [-1, -2, *heads]) for ref in operands)
         case CtcPaths():
             return spares_batch(instruction.scores, [0, 2])
         case OverClasses():

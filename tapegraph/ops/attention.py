@@ -1,21 +1,16 @@
 """Attention."""
 
-import math
-
 from tapegraph.arguments import as_float
-from tapegraph.opcodes.dtypes import BOOL
 from tapegraph.opcodes.errors import ShapeError
-from tapegraph.opcodes.native.softmax import Softmax
-from tapegraph.opcodes.rules import common_dtype, require_broadcast
-from tapegraph.opcodes.sizes import Dim, differ
-from tapegraph.ops.choices import tril, where
-from tapegraph.ops.randomness import dropout
-from tapegraph.tensor import Tensor, emitted, filled, recorder_of, required
+from tapegraph.opcodes.native.attention import Attention
+from tapegraph.opcodes.native.randomness import RandomDraw
+from tapegraph.opcodes.sizes import differ
+from tapegraph.tensor import Tensor, emitted, recorder_of, required
 
 
-def _shared_heads(tensor: Tensor, heads: Dim) -> Tensor:
+def _repeated_heads(tensor: Tensor, query: Tensor) -> Tensor:
     """With each head repeated for all the query's heads of its group."""
-    *leading, own, length, width = tensor.shape
+    (*leading, own, length, width), heads = tensor.shape, query.shape[-3]
     if own == 0 or differ(heads % own, 0):
         raise ShapeError(f"the {own} heads of {tensor._ref} do not divide the query's {heads}")
     repeated = tensor.unsqueeze(-3).expand(*leading, own, heads // own, length, width)
@@ -36,21 +31,22 @@ def scaled_dot_product_attention(
 
     A bool mask is true where a key takes part. A query with no key at all gives zeros.
     """
-    recorder, fewest_axes = recorder_of(query, required(key), required(value), attn_mask), 3 if enable_gqa else 2
-    if min(query.ndim, key.ndim, value.ndim) < fewest_axes or differ(key.shape[-1], query.shape[-1]):
-        raise ShapeError(
-            f"the query {query._ref}, key {key._ref} and value {value._ref} need at least {fewest_axes} axes, "
-            "and the first two as many features"
-        )
-    if enable_gqa:
-        key, value = (_shared_heads(each, query.shape[-3]) for each in (key, value))
-    factor = filled(recorder, query.shape[-1], query.dtype) ** -0.5 if scale is None else as_float(scale, "the scale")
-    scores = query @ key.transpose(-1, -2) * factor
-    if attn_mask is not None:
-        common_dtype(attn_mask._ref, allowed=[BOOL, query.dtype])
-        require_broadcast(attn_mask._ref, scores._ref)
-        scores = where(attn_mask, scores, -math.inf) if attn_mask.dtype == BOOL else scores + attn_mask
-    if is_causal:
-        scores = where(tril(filled(recorder, True, BOOL, scores.shape[-2:])), scores, -math.inf)
-    weights = emitted(Softmax, x=scores, axis=scores.ndim - 1, masked_rows=True)
-    return (dropout(weights, dropout_p) if dropout_p else weights) @ value
+    recorder, draw = recorder_of(query, required(key), required(value), attn_mask), None
+    # The opcode groups the heads of the key and the value alike.
+    if enable_gqa and min(query.ndim, key.ndim, value.ndim) >= 3 and key.shape[-3] != value.shape[-3]:
+        key, value = _repeated_heads(key, query), _repeated_heads(value, query)
+    if p := as_float(dropout_p, "the dropout probability"):
+        draw = Tensor(recorder, recorder.emit(RandomDraw(stream=recorder.builder.fresh_number())).y)
+    return emitted(
+        Attention,
+        query=query,
+        key=key,
+        value=value,
+        mask=attn_mask,
+        draw=draw,
+        scale=1.0 if scale is None else as_float(scale, "the scale"),
+        per_root=scale is None,
+        causal=bool(is_causal),
+        grouped=bool(enable_gqa),
+        p=p,
+    )

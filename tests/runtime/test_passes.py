@@ -1,6 +1,5 @@
 """The tools of the primitive graph: the checker, composite nodes, and what a plan depends on."""
 
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -9,17 +8,14 @@ import pytest
 import tapegraph as tg
 from tapegraph.opcodes.dtypes import FLOAT64
 from tapegraph.opcodes.primitives.formula import Formula
-from tapegraph.opcodes.primitives.nodes import Composite, Compute
+from tapegraph.opcodes.primitives.nodes import Compute
 from tapegraph.opcodes.primitives.view import allocate
 from tapegraph.runtime import plan
 from tapegraph.runtime.checker import check_graph
 from tapegraph.runtime.devices import Target, choose_target
-from tapegraph.runtime.executor import Executor
 from tapegraph.runtime.graph import lower_program
 from tapegraph.runtime.printer import planning_text
-from tapegraph.runtime.reference import planning as reference
 from tapegraph.tape import data_of
-from tests.support import relative_error
 
 
 def data_with(function, shape=(4, 6)):
@@ -77,25 +73,14 @@ def test_the_suite_checks_the_graph_after_each_pass(monkeypatch):
         plan.make_plan(*data_with(lambda x: x.exp().tanh()), {"batch": 1}, choose_target("cpu"))
 
 
-def test_a_back_end_with_the_kernel_gets_a_composite_whole(monkeypatch):
-    received = []
+def test_only_a_back_end_with_the_kernel_gets_a_composite_whole():
+    data, program = data_with(lambda x: tg.scaled_dot_product_attention(x * 2, x, x) - x)
 
-    def select_steps(nodes, target):
-        received.extend(node.kernel for node in nodes)
-        return [step for node in nodes for step in (node.decompose() if isinstance(node, Composite) else [node])]
+    def kernels(target):
+        return [node.kernel for node in plan.make_plan(data, program, {"batch": 1}, target).graph.nodes]
 
-    data, program = data_with(lambda x: tg.softmax(x * 2 + 1, 1).sqrt() - x)
-    assert "softmax" not in [
-        step.kernel for step in plan.make_plan(data, program, {"batch": 1}, Target("reference")).steps
-    ]
-    monkeypatch.setattr(
-        reference, "PLANNER", reference.PLANNER._replace(select_steps=select_steps, composites=frozenset({"softmax"}))
-    )
-    x = np.random.default_rng(0).standard_normal((4, 6))
-    with closing(Executor(data, Target("reference"))) as executor:
-        found = executor.run("main", {"x": x})["y"]
-    assert received == ["map", "softmax", "map"]
-    assert relative_error(found, np.sqrt(np.exp(2 * x) / np.exp(2 * x).sum(1, keepdims=True)) - x) < 1e-6
+    assert kernels(choose_target("cpu")) == ["map", "attention", "map"]
+    assert kernels(Target("reference")).count("contract") == 2
 
 
 def test_a_plan_depends_on_its_target_and_not_on_the_host(monkeypatch):
@@ -119,20 +104,20 @@ def test_the_printer_shows_every_kind_of_node():
     table = tape.parameter("table", np.ones((5, 3), np.float32))
     with tape.record("main"):
         rows = tg.embedding(tape.input("ids", (4,), "int64"), table)
-        (tg.softmax(rows @ rows.t(), 1) ** 2).sum().backward()
+        (tg.scaled_dot_product_attention(rows, rows, rows) ** 2).sum().backward()
         tg.optim.SGD([table], lr=0.1).step()
-    text = planning_text(data_of(tape), data_of(tape).programs["main"], {"batch": 1}, choose_target("cuda"))
+    text = planning_text(data_of(tape), data_of(tape).programs["main"], {"batch": 1}, choose_target("reference"))
     for part in (
         "input ids[4]: int64",
         "gather(@table[4,3 strides 0,1], ",
         "core = sum from axis 2 on of t_gpu_0[4,4,3 strides 3,0,1] * t_gpu_0[4,4,3 strides 0,3,1]",
-        "\n  softmax  # 3 SOFTMAX_ND\n    reduce",
-        "core = max from axis 1 on of t_gpu_2[4,4]",
+        "\n  attention  # 1 ATTENTION\n    contract",
+        "core = max from axis 1 on of %2[4,4]",
         "\n  scatter  # ",
         "update @table = table%1\n",
         "fail if %0\n",
         "table%1 overwrites @table\n",
-        " = matmul(t_gpu_0)\n",
+        " = contract(t_gpu_0)\n",
     ):
         assert part in text
-    assert text.count("\n  softmax") == 1
+    assert text.count("\n  attention  ") == 1

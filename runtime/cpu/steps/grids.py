@@ -6,7 +6,7 @@ from functools import lru_cache
 from tapegraph.opcodes.dtypes import BOOL, DType, scalar_bytes
 from tapegraph.opcodes.primitives.formula import CACHED_FORMULAS, Formula, Map
 from tapegraph.opcodes.primitives.view import Axis, View, coalesce
-from tapegraph.runtime.cpu.arguments import MAX_OPERANDS, SQUARE, Access, Grid
+from tapegraph.runtime.cpu.arguments import HEAVY_TERMS, MAX_OPERANDS, SQUARE, Access, Grid
 from tapegraph.runtime.cpu.calls import Routine
 from tapegraph.runtime.cpu.machine import narrowed
 from tapegraph.runtime.cpu.steps.axes import access_along, axes_table, byte_strides, cycles_per_element, extent, origins
@@ -17,10 +17,6 @@ SWEEP = Routine("loops.grids.sweep")
 MANY_ROWS = 1024
 # The most operands that a body transposes, as each takes room on the stack.
 MAX_STAGED = 16
-# What the functions of the C library and the long polynomials cost, in ordinary terms.
-_HEAVY_TERMS = {"div": 8, "sqrt": 12, "exp": 20, "expm1": 40, "log": 30, "log1p": 40, "tanh": 30, "erf": 40} | (
-    dict.fromkeys(("pow", "sin", "cos"), 600) | dict.fromkeys(("quotient", "gather"), 100)
-)
 # Extra cycles for each element of an operand that is not contiguous along the lanes.
 _ACCESS_CYCLES = {Access.ACROSS: 0.4, Access.STRIDED: 2}
 # An epilogue as a step of its own: its cycles for each element, and the fewest elements that repay the step.
@@ -33,7 +29,7 @@ def weight_of(source: Map) -> int:
 
 @lru_cache(CACHED_FORMULAS)
 def _weight(formula: Formula) -> int:
-    return sum(_HEAVY_TERMS.get(term.operation, 1) for term in formula.terms if term.arguments)
+    return sum(HEAVY_TERMS.get(term.operation, 1) for term in formula.terms if term.arguments)
 
 
 def as_word(value: float, dtype: DType) -> int:

@@ -12,7 +12,7 @@ from tapegraph.opcodes.primitives.formula import Map, flatten, storing
 from tapegraph.opcodes.primitives.nodes import Reduce, ReduceOp
 from tapegraph.opcodes.primitives.view import Axis, View, allocate, coalesce
 from tapegraph.opcodes.sizes import ceil_div
-from tapegraph.runtime.cpu.arguments import BLOCK_BYTES, MAX_OPERANDS, Grid, ReduceArguments
+from tapegraph.runtime.cpu.arguments import BLOCK_BYTES, MAX_OPERANDS, TERMS_PER_LANE, Grid, ReduceArguments
 from tapegraph.runtime.cpu.calls import Routine
 from tapegraph.runtime.cpu.steps.axes import (
     access_along,
@@ -32,7 +32,6 @@ from tapegraph.runtime.cpu.steps.maps import add_map
 from tapegraph.runtime.cpu.steps.schedule import Schedule, blocks_of
 
 # Sums are taken in three levels, so that rounding errors stay near those of a pairwise sum.
-TERMS_PER_LANE = 64
 RUNS_PER_PART = 256
 MAX_COLUMNS = 512
 CALL_CYCLES = 60

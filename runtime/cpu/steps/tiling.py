@@ -41,26 +41,35 @@ def _step_cycles(rows: int, vectors: int, along: Lanes) -> float:
 
 @lru_cache(maxsize=1024)
 def choose_tile(
-    machine: Machine, dtype: DType, rows: int, columns: int, along: Lanes = Lanes.COLUMNS, same_width: bool = False
+    machine: Machine,
+    dtype: DType,
+    rows: int,
+    columns: int,
+    along: Lanes = Lanes.COLUMNS,
+    same_width: bool = False,
+    rows_divide: int = _WHOLE_TILES,
 ) -> TileChoice:
-    """With ``same_width``, the tile is as wide for any number of rows, so that all of them read the same panels."""
+    """With ``same_width``, the tile is as wide for any number of rows, so that all of them read the same panels.
+
+    Its height divides ``rows_divide``.
+    """
     lanes = machine.lanes(dtype) if along is Lanes.DEPTH else narrowed(machine.lanes(dtype), columns)
     total_vectors = ceil_div(columns, _columns_per_vector(along, lanes))
     widths: Sequence[int] = range(min(MAX_TILE_VECTORS, total_vectors), 0, -1)
     if same_width:
-        widths = _best_shape(machine.registers, _WHOLE_TILES, total_vectors, along, widths)[2:]
-    cycles, height, vectors = _best_shape(machine.registers, rows, total_vectors, along, widths)
+        widths = _best_shape(machine.registers, _WHOLE_TILES, total_vectors, along, widths, rows_divide)[2:]
+    cycles, height, vectors = _best_shape(machine.registers, rows, total_vectors, along, widths, rows_divide)
     return TileChoice(Tile(dtype.name, lanes, height, vectors, False, along), cycles)
 
 
 def _best_shape(
-    registers: int, rows: int, total_vectors: int, along: Lanes, widths: Sequence[int]
+    registers: int, rows: int, total_vectors: int, along: Lanes, widths: Sequence[int], rows_divide: int
 ) -> tuple[float, int, int]:
     shapes = []
     for vectors in widths:
         # Besides the sums, registers must hold a row of the right operand, a value of the left, and a mask.
         tallest = min(MAX_TILE_ROWS, rows, (registers - vectors - 2) // vectors)
-        for height in range(tallest, max(0, tallest - 3), -1):
+        for height in [each for each in range(tallest, 0, -1) if not rows_divide % each][:3]:
             cycles = sum(
                 down * across * _step_cycles(tile_rows, tile_vectors, along)
                 for down, tile_rows in ((rows // height, height), (1, rows % height))

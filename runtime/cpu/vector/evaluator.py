@@ -3,12 +3,13 @@
 Each term is computed in the outermost loop in which it changes, so constants and broadcast operands are loaded once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 
 from llvmlite import ir
 
 from tapegraph.opcodes.dtypes import BOOL, DType
+from tapegraph.opcodes.primitives.expr import ROW_OPERATIONS
 from tapegraph.opcodes.primitives.formula import Formula, Term
 from tapegraph.runtime.cpu.arguments import Access
 from tapegraph.runtime.cpu.vector.emitter import BYTE, FLAG, WORD, Emitter, Type, Value, stored_type
@@ -30,7 +31,8 @@ class Evaluator:
         self.values: dict[int, Value] = {}
         self.changes: list[int] = []
         for term in formula.terms:
-            self.changes.append(max([self._own_change(term), *(self.changes[each] for each in term.arguments)]))
+            change = max([self._own_change(term), *(self.changes[each] for each in term.arguments)])
+            self.changes.append(BETWEEN_VECTORS if term.operation in ROW_OPERATIONS else change)
         self.starts: list[Value] = []
         self.core = layout
         self.move_to(emit.constant(WORD, 0), emit.constant(WORD, 1))
@@ -52,8 +54,12 @@ class Evaluator:
     def vector_type(self, dtype: DType) -> Type:
         return ir.VectorType(stored_type(dtype), self.lanes)
 
-    def evaluate(self, change: int) -> None:
-        terms = {index: term for index, term in enumerate(self.formula.terms) if self.changes[index] == change}
+    def evaluate(self, change: int, among: Container[int] | None = None) -> None:
+        terms = {
+            index: term
+            for index, term in enumerate(self.formula.terms)
+            if self.changes[index] == change and (among is None or index in among)
+        }
         loads = {index: term for index, term in terms.items() if term.operation == "load" and change == BETWEEN_LANES}
 
         def load_all(full: bool) -> list[Value]:
@@ -64,11 +70,14 @@ class Evaluator:
             value = loaded[index] if index in loaded else self._compute(term, change == BETWEEN_LANES)
             self.values[index] = value.differs(0) if value.type.element == BYTE else value
 
-    def store_results(self) -> None:
-        first_slot = len(self.access) - len(self.formula.results)
+    @property
+    def outputs(self) -> dict[int, int]:
+        """The term that is stored in each output's slot."""
+        return dict(enumerate(self.formula.results, len(self.access) - len(self.formula.results)))
 
+    def store(self, outputs: Mapping[int, int]) -> None:
         def store_all(full: bool) -> list[Value]:
-            for slot, result in enumerate(self.formula.results, first_slot):
+            for slot, result in outputs.items():
                 self._store(slot, self.values[result], self.formula.terms[result].dtype, full)
             return []
 

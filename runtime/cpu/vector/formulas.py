@@ -71,7 +71,7 @@ def _store_rectangle(
         with evaluator.emit.loop(columns, evaluator.lanes) as column:
             evaluator.move_to(column.index, columns)
             evaluator.evaluate(BETWEEN_LANES)
-            evaluator.store_results()
+            evaluator.store(evaluator.outputs)
         row.carried = evaluator.following_starts()
 
 

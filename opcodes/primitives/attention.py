@@ -1,0 +1,144 @@
+"""Attention and its gradient, as composite nodes. A back end with kernels for them need not store the scores.
+
+All views have the same leading axes, by broadcasting. The forward pass leaves two numbers for each query, from which
+the backward pass recomputes any of its weights: ``exp(logit - top) * share``. Their log-sum-exp alone would not do,
+because a huge ``top``, as of a row that a finite mask hides, would swallow the logarithm.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tapegraph.opcodes.dtypes import BOOL, INT32
+from tapegraph.opcodes.primitives.builder import Builder
+from tapegraph.opcodes.primitives.expr import Expr, equal, exp, where
+from tapegraph.opcodes.primitives.formula import Map
+from tapegraph.opcodes.primitives.nodes import Composite, Node, ReduceOp
+from tapegraph.opcodes.primitives.view import View, iota_along
+
+
+class Scoring(NamedTuple):
+    """What happens between the products of queries and keys, and the weights. Its shape is (..., queries, keys)."""
+
+    shape: tuple[int, ...]
+    scale: float
+    # A bool mask hides the keys where it is false, and a float one is added.
+    mask: View | None
+    causal: bool
+    # For each query, as int64 (..., queries, 1): all keys from this one on are hidden, so a kernel may skip them.
+    reach: View | None
+    # What dropout multiplies each weight by.
+    dropout: Map | None
+
+    def logits(self, products: Expr) -> Expr:
+        logits = products * self.scale
+        if self.mask is not None:
+            logits = where(self.mask, logits, -math.inf) if self.mask.dtype == BOOL else logits + self.mask
+        if self.causal:
+            query, key = (iota_along(axis, self.shape, INT32) for axis in (-2, -1))
+            logits = where(key <= query, logits, -math.inf)
+        return logits
+
+    def dropout_factor(self) -> Expr | None:
+        return None if self.dropout is None else self.dropout.expressions()[0]
+
+    @property
+    def views(self) -> list[View]:
+        given = [view for view in (self.mask, self.reach) if view is not None]
+        return [*given, *(self.dropout.inputs if self.dropout else ())]
+
+
+def finite_top(top: Expr) -> Expr:
+    """What is taken off a row's logits. A row that is all hidden then has weights of 0, and not NaN."""
+    return where(equal(top, -math.inf), 0, top)
+
+
+def share_of(total: Expr) -> Expr:
+    return where(equal(total, 0), 0, 1 / total)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionPass(Composite):
+    """What both passes have. ``top`` and ``share`` are (..., queries, 1)."""
+
+    query: View
+    key: View
+    value: View
+    scoring: Scoring
+    top: View
+    share: View
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(AttentionPass):
+    output: View
+
+    kernel = "attention"
+
+    @property
+    def inputs(self) -> list[View]:
+        return [self.query, self.key, self.value, *self.scoring.views]
+
+    @property
+    def outputs(self) -> list[View]:
+        return [self.output, self.top, self.share]
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.scoring.shape) * (self.query.shape[-1] + self.value.shape[-1])
+
+    def decompose(self) -> list[Node]:
+        emit = Builder(self.commands)
+        logits = emit.compute(self.scoring.logits(emit.matmul(self.query, self.key.transposed())))
+        emit.store(self.top, finite_top(emit.reduce(ReduceOp.MAX, logits, [-1])))
+        weights, factor = exp(logits - self.top), self.scoring.dropout_factor()
+        emit.store(self.share, share_of(emit.sum(weights, [-1])))
+        kept = emit.compute(weights * self.share if factor is None else weights * self.share * factor)
+        emit.store(self.output, emit.matmul(kept, self.value))
+        return emit.nodes
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionGradient(AttentionPass):
+    """Each gradient has all the leading axes, even those along which its operand is broadcast."""
+
+    doutput: View
+    # For each query, the sum of ``output * doutput``.
+    drift: View
+    dquery: View
+    dkey: View
+    dvalue: View
+    # Only for a mask that is trained.
+    dlogits: View | None
+
+    kernel = "attention_gradient"
+
+    @property
+    def inputs(self) -> list[View]:
+        return [self.query, self.key, self.value, *self.scoring.views, self.top, self.share, self.doutput, self.drift]
+
+    @property
+    def outputs(self) -> list[View]:
+        return [view for view in (self.dquery, self.dkey, self.dvalue, self.dlogits) if view is not None]
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.scoring.shape) * (3 * self.query.shape[-1] + 2 * self.value.shape[-1])
+
+    def weights_and_slopes(self, products: Expr, dweights: Expr) -> tuple[Expr, Expr]:
+        """The weights after dropout and the logits' gradient, from ``query @ key.T`` and ``doutput @ value.T``."""
+        weights, factor = exp(self.scoring.logits(products) - self.top) * self.share, self.scoring.dropout_factor()
+        kept, dkept = (weights, dweights) if factor is None else (weights * factor, dweights * factor)
+        return kept, weights * (dkept - self.drift)
+
+    def decompose(self) -> list[Node]:
+        emit = Builder(self.commands)
+        products = emit.matmul(self.query, self.key.transposed())
+        dweights = emit.matmul(self.doutput, self.value.transposed())
+        weights, slopes = emit.compute_all(self.weights_and_slopes(products, dweights))
+        if self.dlogits is not None:
+            emit.store(self.dlogits, slopes)
+        emit.store(self.dvalue, emit.matmul(weights.transposed(), self.doutput))
+        emit.store(self.dquery, emit.matmul(slopes, self.key) * self.scoring.scale)
+        emit.store(self.dkey, emit.matmul(slopes.transposed(), self.query) * self.scoring.scale)
+        return emit.nodes

@@ -1,0 +1,190 @@
+"""Attention in memory that is linear in the length.
+
+A task multiplies a block of queries by all the keys that they can see, runs a row kernel on those scores, and
+multiplies them by the values. The scores never leave the thread's scratch memory. The backward pass
+computes them again.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tapegraph.opcodes.primitives.attention import Attention, AttentionGradient, AttentionPass, finite_top, share_of
+from tapegraph.opcodes.primitives.expr import CoreResult, Expr, exp
+from tapegraph.opcodes.primitives.formula import flatten, storing
+from tapegraph.opcodes.primitives.nodes import Composite, ReduceOp, over_row
+from tapegraph.opcodes.primitives.view import Axis, View, allocate
+from tapegraph.opcodes.sizes import ceil_div
+from tapegraph.runtime.cpu.arguments import (
+    MAX_BLOCK_ROWS,
+    AttentionArguments,
+    AttentionGradientArguments,
+    Factors,
+    Scores,
+)
+from tapegraph.runtime.cpu.calls import Routine, Scratch
+from tapegraph.runtime.cpu.machine import CACHE_LINE
+from tapegraph.runtime.cpu.steps.axes import axes_of, axes_table, even_block, origins
+from tapegraph.runtime.cpu.steps.panels import pack_panels
+from tapegraph.runtime.cpu.steps.reductions import EpiloguePlan
+from tapegraph.runtime.cpu.steps.rows import row_cycles, row_grid
+from tapegraph.runtime.cpu.steps.schedule import Schedule
+from tapegraph.runtime.cpu.steps.tiling import TileChoice, choose_tile, tiling_of
+from tapegraph.runtime.devices import Target
+
+# With fewer queries or keys, the scores are no larger than the operands, and ordinary products suit them better.
+MIN_LENGTH = 4
+# A block is a multiple of every height that its tiles may have.
+BLOCK_QUERIES, BLOCK_DEPTH = 48, 256
+# Each part of a head has its own gradients of the keys and the values, which take memory.
+MAX_PARTS = 4
+
+
+def has_kernel(node: Composite, target: Target) -> bool:
+    if not isinstance(node, AttentionPass) or (isinstance(node, AttentionGradient) and node.dlogits is not None):
+        return False
+    return min(node.scoring.shape[-2:]) >= MIN_LENGTH and node.query.shape[-1] > 0
+
+
+class _Blocking:
+    """What both passes share: the blocks of queries, each thread's scratch memory, and the cycles so far."""
+
+    def __init__(self, schedule: Schedule, node: AttentionPass) -> None:
+        self._schedule, self._node, self._dtype = schedule, node, node.query.dtype
+        *self.leading, self.queries, self.keys = node.scoring.shape
+        self.batches, self.cycles, self._scratch_bytes = math.prod(self.leading), 0.0, 0
+        self.block = min(self.queries, BLOCK_QUERIES)
+        self.blocks = ceil_div(self.queries, self.block)
+
+    def matrix(self, rows: int, columns: int) -> View:
+        """Room in the scratch memory."""
+        size = self._dtype.itemsize
+        # An odd number of lines apart, rows fall into different cache sets.
+        pitch, offset = (ceil_div(columns * size, CACHE_LINE) | 1) * CACHE_LINE, self._scratch_bytes
+        self._scratch_bytes += rows * pitch
+        return View(Scratch(self._dtype, 0), offset // size, (rows, columns), (pitch // size, 1))
+
+    def scores(self) -> View:
+        """Room for a block's scores, seen as those of all queries."""
+        room = self.matrix(self.block, self.keys)
+        return View(room.buffer, room.offset, self._node.scoring.shape, (*[0] * len(self.leading), *room.strides))
+
+    def product(self, left: View, right: View, result: View, sums_queries: bool = False) -> Factors:
+        """``left @ right``. Either the rows are the queries, or the depth is."""
+        (rows, depth), columns, size = left.shape[-2:], right.shape[-1], self._dtype.itemsize
+        choice = self._tile(rows, columns)
+        right, panel_stride = self._panels(right, choice.columns)
+        self.cycles += self.batches * choice.cycles * (depth + 2 * (self.blocks if sums_queries else 1))
+        in_scratch = isinstance(left.buffer, Scratch)
+        return Factors(
+            multiply=Routine("loops.attention.multiply"),
+            tiling=tiling_of(choice, self._dtype, rows, columns),
+            origins=origins((left, right)),
+            batch_axes=axes_table(axes_of((left, right), self.leading), (left, right)),
+            left_in_scratch=in_scratch,
+            left_query_stride=0 if in_scratch else left.strides[-2] * size,
+            right_query_stride=right.strides[-2] * size if sums_queries else 0,
+            left_row_stride=left.strides[-2] * size,
+            left_step=left.strides[-1] * size,
+            right_step=right.strides[-2] * size,
+            panel_stride=panel_stride * size,
+            block_rows=MAX_BLOCK_ROWS // choice.tile.rows * choice.tile.rows,
+            block_depth=even_block(depth, BLOCK_DEPTH),
+            result=result.offset * size,
+            pitch=result.strides[-2] * size,
+        )
+
+    def _tile(self, rows: int, columns: int) -> TileChoice:
+        return choose_tile(self._schedule.machine, self._dtype, rows, columns, rows_divide=BLOCK_QUERIES)
+
+    def _panels(self, right: View, width: int) -> tuple[View, int]:
+        """The first panel of a right operand, and the stride to the next. Heads that share it share its copy."""
+        if right.strides[-1] == 1 and (right.shape[-2] <= BLOCK_QUERIES or abs(right.strides[-2]) <= width):
+            return right, width
+        sizes = [size if stride else 1 for size, stride in zip(self.leading, right.strides, strict=False)]
+        distinct = right.restride((*sizes, *right.shape[-2:]), right.strides)
+        packed = pack_panels(self._schedule, distinct, len(sizes), width)
+        return packed.select(len(sizes), 0).broadcast((*right.shape[:-1], width)), packed.strides[len(sizes)]
+
+    def row_kernel(self, results: Sequence[Expr], outputs: Sequence[View], key_multiple: int = 1) -> Scores:
+        """All matrices must have been given their room."""
+        scoring, schedule = self._node.scoring, self._schedule
+        source = flatten(results, scoring.shape, [view.broadcast(scoring.shape) for view in outputs])
+        self.cycles += self.batches * self.queries * row_cycles(schedule, source)
+        self.cycles /= 1 + scoring.causal * min(1, self.queries / self.keys) * (1 - 1 / self.blocks)
+        self.scratch = allocate((schedule.threads * self._scratch_bytes // self._dtype.itemsize,), self._dtype)
+        reach = [] if scoring.reach is None else [scoring.reach]
+        return Scores(
+            scratch=self.scratch,
+            scratch_stride=self._scratch_bytes,
+            queries=self.queries,
+            keys=self.keys,
+            block_queries=self.block,
+            blocks=self.blocks,
+            key_depth=self._node.key.shape[-1],
+            reach=origins(reach) or 0,
+            reach_axes=axes_table(axes_of(reach, scoring.shape[:-1]), reach),
+            key_multiple=key_multiple,
+            column_multiple=self._tile(self.queries, self.keys).columns,
+            grid=row_grid(schedule, source, axes_of(source.views, scoring.shape[:-1])),
+            in_scratch=sum(isinstance(view.buffer, Scratch) << slot for slot, view in enumerate(source.views)),
+        )
+
+    def epilogue(self, output: View, factor: Expr | float, parts: int = 1) -> EpiloguePlan:
+        scaled = storing(output, CoreResult(output.shape, output.dtype) * factor)
+        column = Axis(output.shape[-1], tuple(view.strides[-1] for view in scaled.views))
+        rows = axes_of(scaled.views, output.shape[:-1])
+        return EpiloguePlan(self._schedule, scaled, [*rows, column], parts, self._dtype)
+
+
+def add_attention(schedule: Schedule, node: Attention) -> None:
+    blocking, features = _Blocking(schedule, node), node.value.shape[-1]
+    scores, mixed = blocking.scores(), blocking.matrix(blocking.block, features)
+    products = blocking.product(node.query, node.key.transposed(), scores)
+    mixture = blocking.product(scores, node.value, mixed)
+    logits, factor = node.scoring.logits(scores), node.scoring.dropout_factor()
+    top = finite_top(over_row(ReduceOp.MAX, logits))
+    weights = exp(logits - top)
+    # Each row is divided by its total after the second product, where it is shorter.
+    results = weights if factor is None else weights * factor, top, share_of(over_row(ReduceOp.SUM, weights))
+    rows, output = (
+        blocking.row_kernel(results, (scores, node.top, node.share)),
+        blocking.epilogue(node.output, node.share),
+    )
+    arguments = AttentionArguments(rows, products, mixture, features, output.grid)
+    writes = [*output.writes, node.top.buffer, node.share.buffer, blocking.scratch.buffer]
+    schedule.add(
+        "attention", "attention.attend", arguments, blocking.batches * blocking.blocks, blocking.cycles, writes
+    )
+    output.finish(ReduceOp.SUM)
+
+
+def add_attention_gradient(schedule: Schedule, node: AttentionGradient) -> None:
+    blocking, scale = _Blocking(schedule, node), node.scoring.scale
+    key_features, value_features = node.key.shape[-1], node.value.shape[-1]
+    weights, slopes = blocking.scores(), blocking.scores()
+    products = blocking.product(node.query, node.key.transposed(), weights)
+    dweights = blocking.product(node.doutput, node.value.transposed(), slopes)
+    query_sums = blocking.product(slopes, node.key, blocking.matrix(blocking.block, key_features))
+    key_sums, value_sums = (
+        blocking.product(left.transposed(), right, blocking.matrix(blocking.keys, right.shape[-1]), sums_queries=True)
+        for left, right in ((slopes, node.query), (weights, node.doutput))
+    )
+    key_multiple = math.lcm(key_sums.tiling.rows, value_sums.tiling.rows)
+    rows = blocking.row_kernel(node.weights_and_slopes(weights, slopes), (weights, slopes), key_multiple)
+    threads = schedule.threads_for(blocking.cycles)
+    # Where the heads do not go evenly to the threads, each is split.
+    is_even = blocking.batches >= 8 * threads
+    parts = 1 if is_even else min(blocking.blocks, MAX_PARTS, threads // math.gcd(threads, blocking.batches))
+    outputs = (
+        blocking.epilogue(node.dquery, scale),
+        blocking.epilogue(node.dkey, scale, parts),
+        blocking.epilogue(node.dvalue, 1, parts),
+    )
+    sizes = blocking.batches, parts, key_features, value_features, value_features
+    arguments = AttentionGradientArguments(
+        rows, *sizes, products, dweights, query_sums, key_sums, value_sums, *(output.grid for output in outputs)
+    )
+    writes = [*(buffer for output in outputs for buffer in output.writes), blocking.scratch.buffer]
+    schedule.add("attention", "attention.attend_backward", arguments, parts * blocking.batches, blocking.cycles, writes)
+    for output in outputs:
+        output.finish(ReduceOp.SUM)
