@@ -125,7 +125,7 @@ def pytorch_step(work, weights, threads, channels_last=False, compiled=False, ch
     return lambda: train().item()
 
 
-def _onnx_session(model, threads):
+def onnx_session(model, threads):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -140,7 +140,7 @@ def onnx_runtime_step(work, weights, threads):
     with warnings.catch_warnings(action="ignore"):
         example = (torch.from_numpy(inputs["x"]),)
         torch.onnx.export(pytorch_module(work, weights), example, exported, input_names=["x"], dynamo=False)
-    session = _onnx_session(exported.getvalue(), threads)
+    session = onnx_session(exported.getvalue(), threads)
     return lambda: session.run(None, inputs)[0]
 
 
@@ -171,7 +171,7 @@ def minilm_step(library, tokens, threads):
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
         return torch.inference_mode()(lambda: module(**tensors).last_hidden_state.numpy())
     if library == "ONNX Runtime":
-        peer = _onnx_session(_minilm_path(), threads)
+        peer = onnx_session(_minilm_path(), threads)
         return lambda: peer.run(None, inputs)[0]
     import tapegraph as tg
 
