@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tapegraph.opcodes.dtypes import BOOL, FLOATS, INT64, DType
+from tapegraph.opcodes.dtypes import BOOL, FLOATS, INT64, DType, sum_dtype
 from tapegraph.opcodes.primitives.expr import result_dtype
 from tapegraph.opcodes.primitives.formula import Map, Term
 from tapegraph.opcodes.primitives.nodes import Composite, Compute, Contract, Node, Reduce, Scatter
@@ -58,10 +58,10 @@ def _compute_faults(node: Compute) -> Iterator[str]:
         yield from _map_faults(core.source, None)
         (dtype,), shape = core.source.result_dtypes, core.source.shape
     elif core is not None:
-        dtype, shape = core.a.dtype, core.a.shape if isinstance(core, Contract) else shape
+        dtype, shape = sum_dtype(core.a.dtype), core.a.shape if isinstance(core, Contract) else shape
         for view in (core.a, core.b):
             yield from _view_faults(view, shape if isinstance(core, Contract) else view.shape)
-        if not (core.a.in_memory and core.b.in_memory and core.b.dtype == dtype and dtype in FLOATS):
+        if not (core.a.in_memory and core.b.in_memory and core.b.dtype == core.a.dtype and dtype in FLOATS):
             yield "its operands are not floats of one type in memory"
     if shape[: len(node.map.shape)] != node.map.shape:
         yield f"its core's shape {shape} does not begin with its epilogue's, {node.map.shape}"

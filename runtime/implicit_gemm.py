@@ -16,7 +16,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from tapegraph.opcodes.dtypes import INT32
+from tapegraph.opcodes.dtypes import INT32, sum_dtype
 from tapegraph.opcodes.primitives.builder import Builder
 from tapegraph.opcodes.primitives.expr import Constant
 from tapegraph.opcodes.primitives.formula import Map, flatten
@@ -122,7 +122,7 @@ def _input_phase(core: Convolve, dims: Sequence[WindowAxis], phases: Sequence[in
             weights = weights.slice(axis, tap, len(taps), next_tap - tap)
             over_dy.append(WindowAxis(dim.windows, count, len(taps), 1, next_shift - shift, -shift))
     if len(over_dy) < len(dims):
-        return epilogue.with_core(Constant(0, core.a.dtype))
+        return epilogue.with_core(Constant(0, sum_dtype(core.a.dtype)))
     grouped = weights.split(0, core.geometry.groups)
     return _correlation(core.a, over_dy, grouped.permute(0, 2, 1, *range(3, grouped.rank)), epilogue)
 

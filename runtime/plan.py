@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tapegraph.opcodes.errors import DeviceError
 from tapegraph.opcodes.limits import Limit
-from tapegraph.opcodes.primitives.nodes import Composite, Node
+from tapegraph.opcodes.primitives.nodes import Composite, Compute, Node
 from tapegraph.opcodes.primitives.patterns import Memo
 from tapegraph.opcodes.primitives.view import Buffer, PersistentBuffer, View
 from tapegraph.opcodes.sizes import Sizes
@@ -28,6 +28,7 @@ from tapegraph.runtime.graph import Graph, lower_program
 from tapegraph.runtime.memory_limit import PlanSearch
 from tapegraph.runtime.packing import constant_buffers
 from tapegraph.runtime.protocols import Step
+from tapegraph.runtime.rounding import round_operands
 from tapegraph.runtime.row_fusion import fuse_rows
 
 
@@ -93,6 +94,8 @@ class Planner(NamedTuple):
     has_kernel: Callable[[Composite, Target], bool] = lambda node, target: False
     # The lengths of the rows that it has row kernels for.
     row_lengths: range = range(0)
+    # Whether a node's operands are rounded beforehand, where the precision is bfloat16.
+    rounds: Callable[[Compute, Target], bool] = lambda node, target: False
     # Whether it keeps packed copies of weights between runs.
     packs_weights: bool = False
     # Whether it reads inputs where the caller has them, so that they must not be overwritten.
@@ -116,11 +119,13 @@ def passes(target: Target) -> list[tuple[str, Callable[[Graph], None]]]:
     """By name, in order. Each rewrites the graph in place."""
     planner = planner_of(target)
     fusion: list[tuple[str, Callable[[Graph], None]]] = [("fusion", fuse), ("dead code elimination", drop_dead_code)]
+    rounding = "rounding", partial(round_operands, rounds=lambda node: planner.rounds(node, target))
     if planner.row_lengths:
         fusion.append(("row fusion", partial(fuse_rows, lengths=planner.row_lengths)))
     return [
         ("decomposition", partial(_decompose, target=target)),
         ("dead code elimination", drop_dead_code),
+        *([rounding] if target.precision == "bfloat16" else []),
         *(fusion if target.fuse else []),
         ("aliasing", partial(choose_aliases, borrows_inputs=planner.borrows_inputs, packs_weights=_packs(target))),
     ]

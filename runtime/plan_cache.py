@@ -19,7 +19,6 @@ import msgpack
 import numpy as np
 
 from tapegraph import opcodes
-from tapegraph.opcodes.dtypes import DTYPES
 from tapegraph.opcodes.limits import COMMANDS, STRIDE_PHASES, UNROLLED_STEPS
 from tapegraph.opcodes.primitives.lowering import IndexCheck
 from tapegraph.opcodes.primitives.view import Buffer, PersistentBuffer, View
@@ -99,13 +98,13 @@ def _as_entry(plan: Plan, table: StepTable) -> bytes:
         "packing": len(plan.packing),
         "steps": table.write([*plan.packing, *plan.steps], numbers.__getitem__),
     }
-    entry["buffers"] = [(DTYPES.index(buffer.dtype), buffer.count) for buffer in numbers]
+    entry["buffers"] = [(buffer.dtype.name, buffer.count) for buffer in numbers]
     return bytes(msgpack.packb(entry))
 
 
 def _from_entry(content: bytes, target: Target, table: StepTable) -> Plan:
     entry = msgpack.unpackb(content, use_list=False)
-    buffers = [Buffer(DTYPES[code], elements) for code, elements in entry["buffers"]]
+    buffers = [Buffer(np.dtype(code), elements) for code, elements in entry["buffers"]]
     persistent = {}
     for number, tensor_id, changes in entry["persistent"]:
         plain = buffers[number]

@@ -7,6 +7,7 @@ A buffer goes by the id of the tensor that it holds, or else by a number, and ``
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from tapegraph.opcodes.dtypes import BFLOAT16, DType
 from tapegraph.opcodes.primitives.formula import Map, Term
 from tapegraph.opcodes.primitives.nodes import Composite, Convolve, Core, Node, Reduce, Scatter
 from tapegraph.opcodes.primitives.view import Buffer, Iota, PersistentBuffer, View
@@ -41,6 +42,10 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
 
 def _listed(numbers: Iterable[object]) -> str:
     return ",".join(map(str, numbers))
+
+
+def _type_name(dtype: DType) -> str:
+    return "bfloat16" if dtype == BFLOAT16 else dtype.name
 
 
 class _Printer:
@@ -84,7 +89,7 @@ class _Printer:
             core = [] if node.core is None else self._core(node.core, len(node.map.shape))
             lines, results = self._formula(node.map)
             stores = (
-                f"{self.view(view)}: {view.dtype} = {value}"
+                f"{self.view(view)}: {_type_name(view.dtype)} = {value}"
                 for view, value in zip(node.map.outputs, results, strict=True)
             )
             body = [*core, *lines, *stores]
@@ -130,7 +135,7 @@ class _Printer:
                 return "core"
             case operation if operation in _INFIX:
                 return f" {_INFIX[operation]} ".join(arguments)
-        return f"{term.dtype if term.operation == 'cast' else term.operation}({', '.join(arguments)})"
+        return f"{_type_name(term.dtype) if term.operation == 'cast' else term.operation}({', '.join(arguments)})"
 
     def plan(self, plan: Plan) -> Iterator[str]:
         places = sorted(plan.offsets.items(), key=lambda item: item[1])

@@ -78,8 +78,7 @@ def _reach(emit: Lowering, mask: View | None, causal: bool, shape: Sequence[int]
     reach = iota_along(-2, shape, INT32) + 1 if causal else None
     if mask is not None:
         # Layers that share a mask share this reduction, which leaves out the axes that only repeat the mask.
-        sizes = [size if stride else 1 for size, stride in zip(mask.shape[:-1], mask.strides, strict=False)]
-        distinct = mask.restride((*sizes, mask.shape[-1]), mask.strides)
+        distinct = mask.unbroadcast(-1)
         visible = distinct if mask.dtype == BOOL else not_equal(distinct, -math.inf)
         masked = emit.reduce(ReduceOp.MAX, where(visible, iota_along(-1, shape, INT32) + 1, 0), [-1])
         reach = masked if reach is None else minimum(masked, reach)

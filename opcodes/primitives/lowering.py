@@ -131,8 +131,7 @@ class Lowering(Builder):
         self._repeatable = False
         given = self.read(ref)
         # An axis that only repeats the indices is neither copied nor checked.
-        distinct = [size if stride else min(size, 1) for size, stride in zip(given.shape, given.strides, strict=True)]
-        stored = self.own_copy(given.restride(distinct, given.strides))
+        stored = self.own_copy(given.unbroadcast())
         indices = stored.to(INT64)
         wrong = (indices < 0) | (indices >= limit)
         if ignored is not None:

@@ -150,6 +150,13 @@ class View(Expr):
             raise AssertionError(f"{self} does not broadcast to {shape}")
         return View(self.buffer, self.offset, tuple(shape), (0,) * missing + self.strides)
 
+    def unbroadcast(self, *kept: int) -> View:
+        """The view with size 1 along the axes that only repeat it, except those that are to be ``kept``."""
+        shape = [min(size, 1) if not stride else size for size, stride in zip(self.shape, self.strides, strict=True)]
+        for axis in kept:
+            shape[axis] = self.shape[axis]
+        return View(self.buffer, self.offset, tuple(shape), self.strides)
+
     def slice(self, axis: int, start: int, count: int, step: int = 1) -> View:
         last = start + (count - 1) * step
         assert not count or (0 <= start < self.shape[axis] and 0 <= last < self.shape[axis])

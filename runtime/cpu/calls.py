@@ -1,9 +1,10 @@
 """A plan's steps on the CPU."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tapegraph.opcodes.dtypes import BFLOAT16_PAIR
 from tapegraph.opcodes.primitives.patterns import Renaming
 from tapegraph.opcodes.primitives.view import Buffer, View
 from tapegraph.runtime.cpu.arguments import ZEROS, ZEROS_BYTES, Word
@@ -19,6 +20,24 @@ class Routine:
 
 class Scratch(Buffer):
     """The scratch memory of whichever thread runs a task. The kernel adds that address to a view's offset."""
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Words(Buffer):
+    """A buffer of bfloat16, seen as pairs."""
+
+    whole: Buffer
+
+    @classmethod
+    def of(cls, whole: Buffer) -> "Words":
+        return cls(BFLOAT16_PAIR, whole.count // 2, whole)
+
+    def another(self, renaming: Mapping[Buffer, Buffer]) -> Buffer:
+        return Words.of(renaming[self.whole])
+
+
+def owner_of(buffer: Buffer) -> Buffer:
+    return buffer.whole if isinstance(buffer, Words) else buffer
 
 
 class Layout(NamedTuple):
@@ -51,7 +70,7 @@ def laid_out(block: Sequence[Word]) -> Arguments:
             words.extend(word)
         elif isinstance(word, View):
             if not isinstance(word.buffer, Scratch):
-                places.append((index, slots.setdefault(word.buffer, len(slots))))
+                places.append((index, slots.setdefault(owner_of(word.buffer), len(slots))))
             words[index] = word.offset * word.dtype.itemsize
         elif isinstance(word, Routine):
             routines.append((index, word))

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tapegraph.opcodes.primitives.attention import Attention, AttentionGradient
-from tapegraph.opcodes.primitives.nodes import Compute, Contract, Node, Reduce, Scatter
+from tapegraph.opcodes.primitives.nodes import Compute, Contract, Convolve, Node, Reduce, Scatter
 from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.runtime.cpu.calls import Call
 from tapegraph.runtime.cpu.steps.attention import add_attention, add_attention_gradient, has_kernel
 from tapegraph.runtime.cpu.steps.convolutions import add_convolution
 from tapegraph.runtime.cpu.steps.maps import add_map, add_scatter
+from tapegraph.runtime.cpu.steps.pairs import in_pairs
 from tapegraph.runtime.cpu.steps.products import add_product
 from tapegraph.runtime.cpu.steps.reductions import add_reduction
 from tapegraph.runtime.cpu.steps.rows import ROW_LENGTHS, add_rows
@@ -20,6 +21,7 @@ from tapegraph.runtime.devices import Target
 from tapegraph.runtime.implicit_gemm import Gemm
 from tapegraph.runtime.packing import constant_buffers
 from tapegraph.runtime.plan import Planner, StepTable
+from tapegraph.runtime.rounding import is_worth_rounding
 from tapegraph.runtime.selection import select_by_pattern
 
 # A plan gets a thread for each so many cycles. Sharing a small one out would send its tensors between caches.
@@ -60,12 +62,22 @@ def _add_compute(schedule: Schedule, node: Compute, allow_winograd: bool) -> Non
         (add_map if node.element_wise else add_rows)(schedule, node.map)
     elif isinstance(node.core, Reduce):
         add_reduction(schedule, node.core, node.map)
-    elif isinstance(node.core, Contract):
-        add_product(schedule, Gemm(node.core.a, node.core.b, node.map), is_matrix=True)
-    elif allow_winograd and (winograd := choose_winograd(schedule, node.core, node.map.shape)):
-        add_winograd(schedule, winograd, node.core, node.map)
+    elif isinstance(core := in_pairs(schedule, node.core, len(node.map.shape)), Contract):
+        add_product(schedule, Gemm(core.a, core.b, node.map), is_matrix=True)
+    elif allow_winograd and (winograd := choose_winograd(schedule, core, node.map.shape)):
+        add_winograd(schedule, winograd, core, node.map)
     else:
-        add_convolution(schedule, node.core, node.map)
+        add_convolution(schedule, core, node.map)
+
+
+def rounds(node: Compute, target: Target) -> bool:
+    """Winograd's algorithm needs float32, and mostly saves more than bfloat16 does."""
+    if not is_worth_rounding(node):
+        return False
+    if not (isinstance(node.core, Convolve) and target.allow_winograd):
+        return True
+    schedule = Schedule(target.machine, target.threads, constant_buffers([node]))
+    return choose_winograd(schedule, node.core, node.map.shape, direct_speedup=2) is None
 
 
 def step_cycles(calls: Sequence[Call]) -> list[float]:
@@ -77,6 +89,7 @@ PLANNER = Planner(
     step_cycles,
     has_kernel,
     ROW_LENGTHS,
+    rounds,
     packs_weights=True,
     borrows_inputs=True,
     step_table=StepTable(write_calls, read_calls),

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tapegraph.opcodes.dtypes import Array
+from tapegraph.opcodes.dtypes import BFLOAT16, Array
 from tapegraph.opcodes.primitives.formula import Map
 from tapegraph.opcodes.primitives.nodes import (
     Compute,
@@ -97,10 +97,24 @@ def _evaluate(source: Map, memory: Memory, core: Array | None = None) -> list[Ar
             value = term.literal
         elif term.operation == "core":
             value = core
+        elif term.dtype == BFLOAT16:
+            value = _rounded(arguments[0])
         else:
             value = _OPERATIONS[term.operation](*arguments)
         values.append(np.asarray(value).astype(term.dtype))  # A copy: an output may alias what was loaded.
     return [np.broadcast_to(values[result], source.shape) for result in source.formula.results]
+
+
+def _rounded(values: Array) -> Array:
+    """The upper half of each float32, rounded to nearest even."""
+    bits = values.view(np.uint32)
+    return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+
+
+def _factor(view: View, memory: Memory) -> Array:
+    if view.dtype != BFLOAT16:
+        return _array(view, memory)
+    return np.broadcast_to((_array(view.unbroadcast(), memory).astype(np.uint32) << 16).view(np.float32), view.shape)
 
 
 def _core(core: Core, shape: tuple[int, ...], memory: Memory) -> Array:
@@ -108,7 +122,7 @@ def _core(core: Core, shape: tuple[int, ...], memory: Memory) -> Array:
         (values,) = _evaluate(core.source, memory)
         # One contiguous axis, along which NumPy adds pairwise.
         return np.asarray(_UFUNCS[core.combine].reduce(np.ascontiguousarray(values).reshape(*shape, -1), axis=-1))
-    a, b = _array(core.a, memory), _array(core.b, memory)
+    a, b = _factor(core.a, memory), _factor(core.b, memory)
     if isinstance(core, Contract):
         return np.broadcast_to(_contract(a, b, len(shape)), shape)
     return _convolve(core, a, b, shape)

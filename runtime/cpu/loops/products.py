@@ -119,11 +119,11 @@ def _mask_rows(padding: int, depth: int, height: int, rows: int) -> None:
 
 
 @inline
-def _list_operands(address: int, offset: int, operands: int) -> None:
+def _list_operands(address: int, column: int, operands: int) -> None:
     grid = read(Grid, address)
     words(operands)[0] = grid.layout
     for index in range(grid.operands):
-        words(operands)[1 + index] = words(grid.addresses)[index] + offset
+        words(operands)[1 + index] = words(grid.addresses)[index] + column * words(grid.layout)[grid.operands + index]
 
 
 def product_block(address: int, task: int, thread: int) -> None:
@@ -156,7 +156,7 @@ def product_block(address: int, task: int, thread: int) -> None:
                 ahead = b + arguments.right_panel_stride
             cells = block + column * tiling.itemsize
             if arguments.tiles_apply_epilogue:
-                _list_operands(arguments.epilogue, (left + column) * tiling.itemsize, operands)
+                _list_operands(arguments.epilogue, left + column, operands)
                 cells, pitch = rectangle * blocks.rows + top, 1
             multiply_panel(
                 arguments.tiling, a, rows, height, b, width - column, depth, cells, pitch, adds, ahead, operands

@@ -59,7 +59,7 @@ def arrangements(schedule: Schedule, gemm: Gemm, padded: bool, is_matrix: bool) 
             batch = [axis for axis in without(kept, index) if axis.strides[RIGHT]]
             elements = extent(batch) * extent(depth) * column.size
             unfolds = elements > right.buffer.count
-            is_fixed = right.buffer in schedule.constant_buffers and not unfolds
+            is_fixed = schedule.is_constant(right.buffer) and not unfolds
             same_width = is_matrix and is_fixed and elements >= LARGE_WEIGHTS
             result_axes = [axis.of(EPILOGUE) for axis in (*batch, *rows, column)]
             finishing = extent(kept) * epilogue_cycles(schedule, epilogue, result_axes)

@@ -100,10 +100,9 @@ class _Blocking:
         """The first panel of a right operand, and the stride to the next. Heads that share it share its copy."""
         if right.strides[-1] == 1 and (right.shape[-2] <= BLOCK_QUERIES or abs(right.strides[-2]) <= width):
             return right, width
-        sizes = [size if stride else 1 for size, stride in zip(self.leading, right.strides, strict=False)]
-        distinct = right.restride((*sizes, *right.shape[-2:]), right.strides)
-        packed = pack_panels(self._schedule, distinct, len(sizes), width)
-        return packed.select(len(sizes), 0).broadcast((*right.shape[:-1], width)), packed.strides[len(sizes)]
+        rank = len(self.leading)
+        packed = pack_panels(self._schedule, right.unbroadcast(-2, -1), rank, width)
+        return packed.select(rank, 0).broadcast((*right.shape[:-1], width)), packed.strides[rank]
 
     def row_kernel(self, results: Sequence[Expr], outputs: Sequence[View], key_multiple: int = 1) -> Scores:
         """All matrices must have been given their room."""

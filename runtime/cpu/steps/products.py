@@ -8,6 +8,7 @@ whose sums a second step adds in a fixed order. A "run" is a stretch of the dept
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tapegraph.opcodes.dtypes import BFLOAT16, BFLOAT16_PAIR, sum_dtype
 from tapegraph.opcodes.primitives.expr import ARITHMETIC, COMPARISONS
 from tapegraph.opcodes.primitives.formula import Map
 from tapegraph.opcodes.primitives.nodes import ReduceOp
@@ -57,7 +58,7 @@ def add_product(schedule: Schedule, gemm: Gemm, is_matrix: bool = False) -> None
     bounds = gemm.bounds or (Bound.always(gemm.a.shape),) * 2
     choices = arrangements(schedule, replace(gemm, bounds=bounds), is_padded, is_matrix)
     best = min(choices, key=lambda each: each.cycles, default=None)
-    if not is_padded:
+    if not is_padded and gemm.a.dtype != BFLOAT16_PAIR:
         # Dot products and matrix-vector products reuse nothing, so they are plain reductions.
         reduction = gemm.as_reduction()
         if best is None or Reduction(reduction, epilogue, schedule.machine.formula_lanes).cycles < best.cycles:
@@ -94,7 +95,7 @@ def _add_tiled(schedule: Schedule, plan: Arrangement, epilogue: Map, bounds: Seq
     tracked = plan.left, plan.right, *(bound.coordinate for bound in bounds)
     blocks, parts = _divide(schedule, plan)
     result_axes = [axis.of(EPILOGUE) for axis in (*plan.batch, *plan.rows, plan.column)]
-    output = EpiloguePlan(schedule, epilogue, result_axes, parts, dtype)
+    output = EpiloguePlan(schedule, epilogue, result_axes, parts, sum_dtype(dtype))
     # Tiles store whole vectors.
     fills_vectors = choice.tile.along is Lanes.DEPTH or plan.column.size % choice.tile.lanes == 0
     results, results_pitch = output.matrix if output.matrix and fills_vectors else (0, 0)
@@ -137,12 +138,12 @@ def _suits_tiles(plan: Arrangement, epilogue: Map, result_axes: Sequence[Axis]) 
     runs = depth if any(run.strides[COORDINATES]) else depth // run.size
     if plan.choice.tile.along is Lanes.DEPTH or depth > _block_depth(plan) or runs > MAX_RUNS:
         return False
-    is_matrix = (
-        len(coalesce(result_axes[:-1])) <= 1 and set(result_axes[-1].strides) == {1} and len(epilogue.outputs) == 1
-    )
-    is_plain = all(term.operation in PLAIN_OPERATIONS for term in terms) and len(terms) <= MAX_PLAIN_TERMS
-    is_one_type = all(term.dtype == plan.left.dtype or term.operation in COMPARISONS for term in terms)
-    is_stored = epilogue.result_dtypes == [plan.left.dtype]
+    is_matrix = len(coalesce(result_axes[:-1])) <= 1 and set(result_axes[-1].strides) == {1}
+    dtypes = sum_dtype(plan.left.dtype), BFLOAT16
+    arithmetic = [term for term in terms if (term.operation, term.dtype) != ("cast", BFLOAT16)]
+    is_plain = all(term.operation in PLAIN_OPERATIONS for term in arithmetic) and len(arithmetic) <= MAX_PLAIN_TERMS
+    is_one_type = all(term.dtype == dtypes[0] or term.operation in COMPARISONS for term in arithmetic)
+    is_stored = all(dtype in dtypes for dtype in epilogue.result_dtypes)
     return is_matrix and is_plain and is_one_type and is_stored and extent(result_axes) >= MANY_RESULTS
 
 

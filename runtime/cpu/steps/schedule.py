@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.opcodes.sizes import ceil_div
 from tapegraph.runtime.cpu.arguments import Blocks, Word
-from tapegraph.runtime.cpu.calls import Call, Routine, laid_out
+from tapegraph.runtime.cpu.calls import Call, Routine, laid_out, owner_of
 from tapegraph.runtime.cpu.machine import Machine
 from tapegraph.runtime.selection import Selection
 
@@ -19,6 +19,11 @@ class Schedule(Selection[Call]):
     def __init__(self, machine: Machine, threads: int, constant_buffers: Set[Buffer]) -> None:
         super().__init__()
         self.machine, self.threads, self.constant_buffers = machine, threads, constant_buffers
+        # The copies that its own steps make of constant buffers.
+        self.constant_copies: set[Buffer] = set()
+
+    def is_constant(self, buffer: Buffer) -> bool:
+        return owner_of(buffer) in self.constant_buffers or buffer in self.constant_copies
 
     def threads_for(self, cycles: float) -> int:
         return max(1, min(self.threads, int(cycles / CYCLES_PER_THREAD)))

@@ -49,7 +49,9 @@ class Winograd:
         return self.grid.step + 2
 
 
-def choose_winograd(schedule: Schedule, core: Convolve, shape: Sequence[int]) -> Winograd | None:
+def choose_winograd(
+    schedule: Schedule, core: Convolve, shape: Sequence[int], direct_speedup: int = 1
+) -> Winograd | None:
     """The cheapest tile size, or None if the direct sum is as good. ``shape`` is that of the pass's result."""
     machine, of_weight = schedule.machine, core.kind is ConvPass.WEIGHT
     fixed_weights = not of_weight and core.b.buffer in schedule.constant_buffers
@@ -77,7 +79,8 @@ def choose_winograd(schedule: Schedule, core: Convolve, shape: Sequence[int]) ->
         cycles = max(planes * multiplying(tiles), streaming(planes)) + transforming + preparing
         choices.append(Winograd(grid, tiles, channels, filters, cycles))
     best = min(choices, key=lambda choice: choice.cycles)
-    return best if best.cycles < 0.9 * max(9 * multiplying(images * height * width), streaming(9)) else None
+    direct = max(9 * multiplying(images * height * width), streaming(9)) / direct_speedup
+    return best if best.cycles < 0.9 * direct else None
 
 
 class _Scratch:

@@ -13,15 +13,26 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from tapegraph.opcodes.dtypes import DType
+from tapegraph.opcodes.dtypes import BFLOAT16, BFLOAT16_PAIR, BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 
 Type: TypeAlias = Any
-FLAG, BYTE, INT, WORD = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+FLAG, BYTE, SHORT, INT, WORD = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 FLOAT, DOUBLE, POINTER, VOID = ir.FloatType(), ir.DoubleType(), ir.PointerType(), ir.VoidType()
 
 
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """LLVM has this type, and llvmlite has not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT = _BFloat()
+_STORED = {FLOAT32: FLOAT, FLOAT64: DOUBLE, INT32: INT, INT64: WORD, BOOL: BYTE, BFLOAT16: SHORT, BFLOAT16_PAIR: INT}
+
+
 def stored_type(dtype: DType | str) -> Type:
-    return {"float32": FLOAT, "float64": DOUBLE, "int32": INT, "int64": WORD, "bool": BYTE}[np.dtype(dtype).name]
+    return _STORED[np.dtype(dtype)]
 
 
 def element_of(type_: Type) -> Type:

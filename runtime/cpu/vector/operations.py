@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from tapegraph.opcodes.dtypes import BOOL, FLOATS, DType
+from tapegraph.opcodes.dtypes import BFLOAT16, BOOL, FLOATS, DType
 from tapegraph.opcodes.primitives.formula import Term
 from tapegraph.opcodes.primitives.nodes import ReduceOp
-from tapegraph.runtime.cpu.vector.emitter import FLAG, FLOAT, Value, bytes_of, stored_type
+from tapegraph.runtime.cpu.vector.emitter import BFLOAT, FLAG, FLOAT, INT, Value, bytes_of, stored_type
 from tapegraph.runtime.cpu.vector.functions import FLOAT32_FUNCTIONS
 
 _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
@@ -29,6 +29,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "eq": Value.equals,
     "ne": Value.differs,
     "where": Value.choose,
+    "pair": lambda low, high: low.convert("zext", INT) | high.convert("zext", INT) << 16,
 }
 
 
@@ -67,6 +68,8 @@ def cast(value: Value, dtype: DType) -> Value:
     source, target = value.type.element, stored_type(dtype)
     if dtype == BOOL:
         return value.differs(0)
+    if dtype == BFLOAT16:
+        return value.convert("fptrunc", BFLOAT).convert("bitcast", target)
     if source == FLAG:
         return value.convert("uitofp" if dtype in FLOATS else "zext", target)
     if value.is_float != (dtype in FLOATS):

@@ -9,13 +9,15 @@ from functools import reduce
 from operator import and_, or_
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
+from tapegraph.opcodes.dtypes import sum_dtype
 from tapegraph.opcodes.primitives.formula import Formula
 from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tapegraph.runtime.cpu.arguments import MAX_BLOCK_ROWS, Depth, Lanes, Run, Tile
 from tapegraph.runtime.cpu.machine import CACHE_LINE
-from tapegraph.runtime.cpu.vector.emitter import POINTER, WORD, Emitter, Type, Value, bytes_of, stored_type
+from tapegraph.runtime.cpu.vector.emitter import BFLOAT, POINTER, WORD, Emitter, Type, Value, bytes_of, stored_type
 from tapegraph.runtime.cpu.vector.operations import combined_lanes, fixed_value, operate
 
 
@@ -56,7 +58,9 @@ def multiply(emit: Emitter, tile: Tile) -> None:
     with emit.loop(tiles, carried=[ahead]) as down:
         top = down.index * tile.rows
         starts = [left.shifted(rows.word(top + row)) for row in range(tile.rows)]
-        zeros = [emit.constant(vector, 0)] * (tile.rows * tile.vectors)
+        zeros = [emit.constant(ir.VectorType(stored_type(sum_dtype(np.dtype(tile.dtype))), tile.lanes), 0)] * (
+            tile.rows * tile.vectors
+        )
         masks = _Masks(rows.shifted((top + MAX_BLOCK_ROWS) * 8), tile.rows) if tile.padded else None
         with emit.loop(header.runs, carried=[*down.carried, *zeros]) as run:
             entry = _fields(Run, depth.shifted(run.index * (8 * len(Run._fields)) + 8 * len(Depth._fields)))
@@ -88,9 +92,10 @@ def _store_sums(tile: Tile, sums: list[Value], lines: list[Value], adds: Value) 
 def _apply_epilogue(
     tile: Tile, formula: Formula, sums: list[Value], operands: Value, top: Value, mask: Value | None
 ) -> None:
-    """``operands`` holds the address of a ``Grid``'s layout, and then each operand's. The output is the last."""
+    """``operands`` holds the address of a ``Grid``'s layout, and then each operand's. The outputs are the last."""
     vector, layout = sums[0].type, operands.word(0).as_pointer()
-    count = 1 + sum(term.operation == "load" for term in formula.terms)
+    inputs = sum(term.operation == "load" for term in formula.terms)
+    count = inputs + len(formula.results)
     fixed = {
         index: fixed_value(term, layout.shifted(16 * count), tile.lanes)
         for index, term in enumerate(formula.terms)
@@ -100,16 +105,16 @@ def _apply_epilogue(
     for row in range(tile.rows):
         starts = [(origin + (top + row) * stride).as_pointer() for origin, stride in origins]
         for column in range(tile.vectors):
-            cells = [start.shifted(column * _bytes(vector)) for start in starts]
             values, used = dict(fixed), mask if column == tile.vectors - 1 else None
             for index, term in enumerate(formula.terms):
                 if term.arguments:
                     values[index] = operate(term, [values[each] for each in term.arguments], None)
                 elif term.operation == "load":
-                    values[index] = cells[term.slot].load(vector, used)
+                    values[index] = starts[term.slot].shifted(column * _bytes(vector)).load(vector, used)
                 elif term.operation == "core":
                     values[index] = sums[row * tile.vectors + column]
-            cells[-1].store(values[formula.results[0]], used)
+            for start, result in zip(starts[inputs:], formula.results, strict=True):
+                start.shifted(column * _bytes(values[result].type)).store(values[result], used)
 
 
 # (run, [prefetch address, *accumulators]) -> the updated list.
@@ -155,7 +160,7 @@ def _outer_products(tile: Tile, vector: Type, header: Any, mask: Value | None, t
     def add_step(rows: list[Value], offset: Value, right: Value, sums: list[Value]) -> list[Value]:
         right_row = load_row(right)
         pairs = (pair for row in rows for pair in zip(left_factors(row.shifted(offset)), right_row, strict=True))
-        return [a.multiply_add(b, total) for (a, b), total in zip(pairs, sums, strict=True)]
+        return [_add_product(total, a, b) for (a, b), total in zip(pairs, sums, strict=True)]
 
     def add_run(run: _Run, carried: list[Value]) -> list[Value]:
         if tile.single_steps:
@@ -189,10 +194,19 @@ def _dot_products(tile: Tile, vector: Type, column_stride: Value) -> _AddRun:
             rights = [run.right.shifted(column_stride * i + offset).load(vector, mask) for i in range(tile.vectors)]
             lefts = (row.shifted(run.left_offset + offset).load(vector, mask) for row in run.left_rows)
             pairs = ((a, b) for a in lefts for b in rights)
-            k.carried = [a.multiply_add(b, total) for (a, b), total in zip(pairs, k.carried, strict=True)]
+            k.carried = [_add_product(total, a, b) for (a, b), total in zip(pairs, k.carried, strict=True)]
         return [carried[0], *k.carried]
 
     return add_run
+
+
+def _add_product(total: Value, a: Value, b: Value) -> Value:
+    """Operands that are not floats are pairs of bfloat16."""
+    if a.is_float:
+        return a.multiply_add(b, total)
+    lanes = a.type.count
+    halves = (Value(a.emit, a.emit.builder.bitcast(each.raw, ir.VectorType(BFLOAT, 2 * lanes))) for each in (a, b))
+    return a.emit.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", total.type, total, *halves)
 
 
 def _bytes(vector: Type) -> int:
