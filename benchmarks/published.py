@@ -153,7 +153,7 @@ def field(work, folder, threads):
     if work.optimizer is None:
         with warnings.catch_warnings(action="ignore"):
             example = (torch.from_numpy(work.data()[0]),)
-            torch.onnx.export(module_of(work), example, onnx_path, input_names=["x"], dynamo=False)
+            torch.onnx.export(module_of(work), example, onnx_path, input_names=["x"], verbose=False)
         steps["OpenVINO"] = partial(openvino_step, onnx_path)
         if work.precision == "float32":
             steps["ONNX Runtime"] = partial(onnx_runtime_step, onnx_path)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tapegraph.opcodes.errors import DeviceError
 from tapegraph.opcodes.limits import Limit
-from tapegraph.opcodes.primitives.nodes import Composite, Compute, Node
+from tapegraph.opcodes.primitives.nodes import Composite, Node
 from tapegraph.opcodes.primitives.patterns import Memo
 from tapegraph.opcodes.primitives.view import Buffer, PersistentBuffer, View
 from tapegraph.opcodes.sizes import Sizes
@@ -95,7 +95,7 @@ class Planner(NamedTuple):
     # The lengths of the rows that it has row kernels for.
     row_lengths: range = range(0)
     # Whether a node's operands are rounded beforehand, where the precision is bfloat16.
-    rounds: Callable[[Compute, Target], bool] = lambda node, target: False
+    rounds: Callable[[Node, Target], bool] = lambda node, target: False
     # Whether it keeps packed copies of weights between runs.
     packs_weights: bool = False
     # Whether it reads inputs where the caller has them, so that they must not be overwritten.

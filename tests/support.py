@@ -3,13 +3,17 @@
 import zlib
 
 import numpy as np
+import pytest
 
 import tapegraph as tg
+from tapegraph.runtime.cpu.machine import host_machine
 from tapegraph.runtime.verifier import decoded
 from tapegraph.tape import data_of
 
 # In root mean squares of the cells that are not zero.
 OUTLIER = 4
+
+needs_bfloat16 = pytest.mark.skipif("avx512_bf16" not in host_machine().features, reason="needs AVX-512 BF16")
 
 
 def _finite_cells(actual, expected):
@@ -36,6 +40,12 @@ def relative_error(actual, expected):
     # ordinary one: the largest, unless that is an outlier.
     floor = min(sizes.max(), OUTLIER * np.linalg.norm(sizes) / np.sqrt(np.count_nonzero(sizes)))
     return max(norm_error(actual, expected), np.max(errors / np.maximum(sizes, floor)))
+
+
+def to_bfloat16(values):
+    """The nearest numbers with eight significant bits, ties to even, as float64."""
+    mantissa, exponent = np.frexp(np.asarray(values, np.float32).astype(np.float64))
+    return np.ldexp(np.rint(mantissa * 256), exponent - 8)
 
 
 def instructions(tape, program):

@@ -7,7 +7,7 @@ because a huge ``top``, as of a row that a finite mask hides, would swallow the 
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from tapegraph.opcodes.dtypes import BOOL, INT32
 from tapegraph.opcodes.primitives.builder import Builder
@@ -68,6 +68,9 @@ class AttentionPass(Composite):
     top: View
     share: View
 
+    # The operands of its products. If they are bfloat16, the weights are rounded to that too.
+    factors: ClassVar[tuple[str, ...]] = "query", "key", "value"
+
 
 @dataclass(frozen=True, eq=False)
 class Attention(AttentionPass):
@@ -93,8 +96,8 @@ class Attention(AttentionPass):
         emit.store(self.top, finite_top(emit.reduce(ReduceOp.MAX, logits, [-1])))
         weights, factor = exp(logits - self.top), self.scoring.dropout_factor()
         emit.store(self.share, share_of(emit.sum(weights, [-1])))
-        kept = emit.compute(weights * self.share if factor is None else weights * self.share * factor)
-        emit.store(self.output, emit.matmul(kept, self.value))
+        kept = weights * self.share if factor is None else weights * self.share * factor
+        emit.store(self.output, emit.matmul(emit.compute(kept.to(self.value.dtype)), self.value))
         return emit.nodes
 
 
@@ -112,6 +115,7 @@ class AttentionGradient(AttentionPass):
     dlogits: View | None
 
     kernel = "attention_gradient"
+    factors = *AttentionPass.factors, "doutput"
 
     @property
     def inputs(self) -> list[View]:
@@ -129,7 +133,7 @@ class AttentionGradient(AttentionPass):
         """The weights after dropout and the logits' gradient, from ``query @ key.T`` and ``doutput @ value.T``."""
         weights, factor = exp(self.scoring.logits(products) - self.top) * self.share, self.scoring.dropout_factor()
         kept, dkept = (weights, dweights) if factor is None else (weights * factor, dweights * factor)
-        return kept, weights * (dkept - self.drift)
+        return kept.to(self.value.dtype), (weights * (dkept - self.drift)).to(self.key.dtype)
 
     def decompose(self) -> list[Node]:
         emit = Builder(self.commands)

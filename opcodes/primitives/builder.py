@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tapegraph.opcodes.dtypes import INT64, DType
+from tapegraph.opcodes.dtypes import INT64, DType, sum_dtype
 from tapegraph.opcodes.limits import STRIDE_PHASES
 from tapegraph.opcodes.primitives.expr import CoreResult, Expr, common_shape
 from tapegraph.opcodes.primitives.formula import Map, flatten
@@ -166,7 +166,7 @@ class Builder:
         if not math.prod(full):
             return splat(0, a.dtype, shape)
         left, right = (self.in_memory(side).broadcast(full).permute(*kept, *summed) for side in (a, b))
-        return self._add_core(Contract(left, right), shape, a.dtype, range(len(shape)))
+        return self._add_core(Contract(left, right), shape, sum_dtype(a.dtype), range(len(shape)))
 
     def matmul(self, a: View, b: View) -> View:
         """(..., M, K) by (..., K, N). The leading axes broadcast."""

@@ -283,6 +283,8 @@ class Factors(NamedTuple):
     panel_stride: int
     block_rows: int
     block_depth: int
+    # Whether a word holds two terms of the sum.
+    in_pairs: int
     result: int
     pitch: int
 
@@ -296,7 +298,6 @@ class Scores(NamedTuple):
     keys: int
     block_queries: int
     blocks: int
-    key_depth: int
     # A table with the address of the first query's reach, or 0 if every query sees all keys.
     reach: Word
     reach_axes: Word
@@ -306,13 +307,17 @@ class Scores(NamedTuple):
     grid: Word
     # A bit for each of the grid's operands whose address is an offset in the scratch memory.
     in_scratch: int
+    # The part of the scratch memory that holds bfloat16. It is cleared for a block with a cell that lacks a partner.
+    rounded: int
+    rounded_bytes: int
 
 
 class AttentionArguments(NamedTuple):
     scores: Word
     products: Word
     mixture: Word
-    features: int
+    key_features: int
+    value_features: int
     output: Word
 
 
@@ -322,9 +327,10 @@ class AttentionGradientArguments(NamedTuple):
     parts: int
     key_features: int
     value_features: int
-    value_depth: int
     products: Word
     dweights: Word
+    # With bfloat16, a grid in the scratch memory that pairs each query's weights and slopes with the next one's.
+    pairing: Word
     query_sums: Word
     key_sums: Word
     value_sums: Word

@@ -51,7 +51,7 @@ def _load(routine: Routine, allow_avx512: bool) -> int:
     return int(engine.get_function_address(symbol))
 
 
-def _source(routine: Routine, symbol: str) -> str:
+def _source(routine: Routine, symbol: str, allow_avx512: bool) -> str:
     module, name = routine.name.rsplit(".", 1)
     function = getattr(importlib.import_module(f"{__package__}.{module}"), name)
     if module.startswith("loops."):
@@ -60,14 +60,14 @@ def _source(routine: Routine, symbol: str) -> str:
         return export(function, symbol)
     from tapegraph.runtime.cpu.vector.emitter import Emitter
 
-    emit = Emitter(symbol)
+    emit = Emitter(symbol, allow_avx512)
     function(emit, *routine.parameters)
     return emit.finish()
 
 
 def _compile(routine: Routine, symbol: str, allow_avx512: bool) -> bytes:
     context, machine = llvm.create_context(), _compiler(allow_avx512)
-    with llvm.parse_assembly(_source(routine, symbol), context) as module:
+    with llvm.parse_assembly(_source(routine, symbol, allow_avx512), context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         for defined in (*module.functions, *module.global_variables):
             if not defined.is_declaration and defined.name != symbol and not defined.name.startswith("llvm."):

@@ -70,11 +70,11 @@ def _add_compute(schedule: Schedule, node: Compute, allow_winograd: bool) -> Non
         add_convolution(schedule, core, node.map)
 
 
-def rounds(node: Compute, target: Target) -> bool:
+def rounds(node: Node, target: Target) -> bool:
     """Winograd's algorithm needs float32, and mostly saves more than bfloat16 does."""
     if not is_worth_rounding(node):
         return False
-    if not (isinstance(node.core, Convolve) and target.allow_winograd):
+    if not (isinstance(node, Compute) and isinstance(node.core, Convolve) and target.allow_winograd):
         return True
     schedule = Schedule(target.machine, target.threads, constant_buffers([node]))
     return choose_winograd(schedule, node.core, node.map.shape, direct_speedup=2) is None

@@ -25,6 +25,7 @@ def multiply(address: int, batch: int, scratch: int, top: int, height: int, widt
     right = words(places)[1] + top * factors.right_query_stride
     for row in range(min(height, factors.block_rows)):
         words(rows)[row] = row * factors.left_row_stride
+    depth = (depth + factors.in_pairs) >> factors.in_pairs
     for start in range(0, depth, factors.block_depth):
         one_run(run, factors.left_step, factors.right_step, min(factors.block_depth, depth - start))
         for first in range(0, height, factors.block_rows):
@@ -63,9 +64,17 @@ def _visible_keys(address: int, batch: int, top: int, height: int) -> tuple[int,
 
 
 @inline
+def _clear(address: int, nbytes: int) -> None:
+    for cell in range(nbytes >> 3):
+        words(address)[cell] = 0
+
+
+@inline
 def _apply_to_scores(address: int, batch: int, scratch: int, top: int, height: int, keys: int) -> None:
     scores = read(Scores, address)
     grid, addresses = read(Grid, scores.grid), stack(ADDRESSES_BYTES)
+    if (height | keys) & 1:
+        _clear(scratch + scores.rounded, scores.rounded_bytes)
     locate(grid.row_axes, batch * scores.queries + top, grid.operands, grid.addresses, addresses)
     for operand in range(grid.operands):
         if scores.in_scratch >> operand & 1:
@@ -85,20 +94,20 @@ def attend(address: int, task: int, thread: int) -> None:
     scores = read(Scores, arguments.scores)
     batch, block = divide(task, scores.blocks)
     scratch, top = scores.scratch + thread * scores.scratch_stride, block * scores.block_queries
-    height = min(scores.block_queries, scores.queries - top)
+    height, width = min(scores.block_queries, scores.queries - top), arguments.value_features
     keys, columns = _visible_keys(arguments.scores, batch, top, height)
-    _product(arguments.products, batch, scratch, top, height, columns, scores.key_depth, 0)
+    _product(arguments.products, batch, scratch, top, height, columns, arguments.key_features, 0)
     _apply_to_scores(arguments.scores, batch, scratch, top, height, keys)
-    _product(arguments.mixture, batch, scratch, top, height, arguments.features, keys, 0)
-    _finish(arguments.output, arguments.mixture, scratch, batch * scores.queries + top, height, arguments.features)
+    _product(arguments.mixture, batch, scratch, top, height, width, keys, 0)
+    _finish(arguments.output, arguments.mixture, scratch, batch * scores.queries + top, height, width)
 
 
 @inline
-def _clear(factors: int, scratch: int, rows: int) -> None:
-    product = read(Factors, factors)
-    cells = words(scratch + product.result)
-    for cell in range(rows * product.pitch >> 3):
-        cells[cell] = 0
+def _pair_queries(address: int, scratch: int, height: int, keys: int) -> None:
+    grid, addresses = read(Grid, address), stack(ADDRESSES_BYTES)
+    for operand in range(grid.operands):
+        words(addresses)[operand] = scratch + words(grid.addresses)[operand]
+    call(grid.body, (addresses, grid.layout, height + 1 >> 1, keys, 0, 0))
 
 
 def attend_backward(address: int, task: int, thread: int) -> None:
@@ -106,20 +115,19 @@ def attend_backward(address: int, task: int, thread: int) -> None:
     arguments = read(AttentionGradientArguments, address)
     scores = read(Scores, arguments.scores)
     part, batch = divide(task, arguments.batches)
-    scratch, key_width, value_width = (
-        scores.scratch + thread * scores.scratch_stride,
-        arguments.key_features,
-        arguments.value_features,
-    )
-    _clear(arguments.key_sums, scratch, scores.keys)
-    _clear(arguments.value_sums, scratch, scores.keys)
+    scratch = scores.scratch + thread * scores.scratch_stride
+    key_width, value_width = arguments.key_features, arguments.value_features
+    for sums in (read(Factors, arguments.key_sums), read(Factors, arguments.value_sums)):
+        _clear(scratch + sums.result, scores.keys * sums.pitch)
     for block in range(part, scores.blocks, arguments.parts):
         top = block * scores.block_queries
         height = min(scores.block_queries, scores.queries - top)
         keys, columns = _visible_keys(arguments.scores, batch, top, height)
-        _product(arguments.products, batch, scratch, top, height, columns, scores.key_depth, 0)
-        _product(arguments.dweights, batch, scratch, top, height, columns, arguments.value_depth, 0)
+        _product(arguments.products, batch, scratch, top, height, columns, key_width, 0)
+        _product(arguments.dweights, batch, scratch, top, height, columns, value_width, 0)
         _apply_to_scores(arguments.scores, batch, scratch, top, height, keys)
+        if arguments.pairing:
+            _pair_queries(arguments.pairing, scratch, height, keys)
         _product(arguments.value_sums, batch, scratch, top, keys, value_width, height, 1)
         _product(arguments.key_sums, batch, scratch, top, keys, key_width, height, 1)
         _product(arguments.query_sums, batch, scratch, top, height, key_width, keys, 0)

@@ -15,6 +15,8 @@ from tapegraph.runtime.cpu.steps.schedule import Schedule
 SWEEP = Routine("loops.grids.sweep")
 # With fewer rows than this, a body of another width is not worth compiling.
 MANY_ROWS = 1024
+# A formula of such a weight waits for its own results, unless it works on two registers at a time.
+LONG_CHAIN = range(20, 100)
 # The most operands that a body transposes, as each takes room on the stack.
 MAX_STAGED = 16
 # Extra cycles for each element of an operand that is not contiguous along the lanes.
@@ -54,7 +56,9 @@ def grid_of(
 def formula_grid(schedule: Schedule, source: Map, rows: Sequence[Axis], column: Axis, spacing: int = 1) -> Grid:
     """The grid that applies a map. With a ``spacing``, the rows that its body is given lie that many apart."""
     lanes = schedule.machine.formula_lanes
-    if extent(rows) >= MANY_ROWS:
+    if weight_of(source) in LONG_CHAIN and schedule.machine.registers > 16 and column.size % (2 * lanes) == 0:
+        lanes *= 2
+    elif extent(rows) >= MANY_ROWS:
         lanes = narrowed(lanes, column.size)
     body = Routine("vector.formulas.store", (source.formula, _access(source, rows, column, spacing), lanes))
     return grid_of(body, source.views, rows, column, constant_words(source), spacing)

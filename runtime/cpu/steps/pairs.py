@@ -46,25 +46,34 @@ def _has_pairs(view: View, axis: int) -> bool:
     return view.strides[axis] == 1 and not any(each % 2 for each in (view.shape[axis], view.offset, *others))
 
 
-def paired(schedule: Schedule, view: View, axis: int) -> View:
-    """The view as words, of which there are half as many along the axis. An odd last element is paired with zero."""
+def paired(schedule: Schedule, view: View, axis: int, order: tuple[int, ...] | None = None) -> View:
+    """The view as words, of which there are half as many along the axis. An odd last element is paired with zero.
+
+    If that takes a copy, it has its axes in ``order``, or else as the view has them.
+    """
     halves, size = list(view.shape), view.shape[axis]
     halves[axis] = ceil_div(size, 2)
     if _has_pairs(view, axis):
         strides = [1 if other == axis else stride // 2 for other, stride in enumerate(view.strides)]
         return View(Words.of(view.buffer), view.offset // 2, (), ()).restride(halves, strides)
     source = view.unbroadcast(axis)
-    words = allocate([*source.shape[:axis], halves[axis], *source.shape[axis + 1 :]], BFLOAT16_PAIR, source.order)
+    words = allocate(
+        [*source.shape[:axis], halves[axis], *source.shape[axis + 1 :]], BFLOAT16_PAIR, order or source.order
+    )
     if count := size // 2:
         low, high = (source.slice(axis, first, count, 2) for first in (0, 1))
         _store_pairs(schedule, words.slice(axis, 0, count), low, high)
     if size % 2:
         _store_pairs(schedule, words.slice(axis, count, 1), source.slice(axis, size - 1, 1), Constant(0, BFLOAT16))
-    schedule.copies[words.buffer] = Copy(source, ("pairs", axis), lasts=False)
+    schedule.copies[words.buffer] = Copy(source, ("pairs", axis, order), lasts=False)
     if view.buffer in schedule.constant_buffers:
         schedule.constant_copies.add(words.buffer)
     return words.broadcast(halves)
 
 
 def _store_pairs(schedule: Schedule, target: View, low: Expr, high: Expr) -> None:
-    add_map(schedule, storing(target, Apply("pair", (low, high), target.shape, BFLOAT16_PAIR)), "pack")
+    add_map(schedule, storing(target, pair(low, high)), "pack")
+
+
+def pair(low: Expr, high: Expr) -> Expr:
+    return Apply("pair", (low, high), low.shape, BFLOAT16_PAIR)

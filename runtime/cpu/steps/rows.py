@@ -31,7 +31,12 @@ def _along_row(source: Map) -> Axis:
 
 def row_grid(schedule: Schedule, source: Map, rows: Sequence[Axis]) -> Grid:
     column = _along_row(source)
-    parameters = source.formula, access_along(column), schedule.machine.formula_lanes, column.size <= SAVED_COLUMNS
+    parameters = (
+        source.formula,
+        access_along(column),
+        schedule.machine.formula_lanes,
+        column.size <= SAVED_COLUMNS,
+    )
     return grid_of(Routine("vector.rows.store", parameters), source.views, rows, column, constant_words(source))
 
 

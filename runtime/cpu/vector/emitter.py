@@ -180,8 +180,8 @@ class Loop:
 class Emitter:
     """Builds one function that returns nothing."""
 
-    def __init__(self, symbol: str) -> None:
-        self.module, self._symbol = ir.Module(), symbol
+    def __init__(self, symbol: str, has_avx512: bool) -> None:
+        self.module, self._symbol, self.has_avx512 = ir.Module(), symbol, has_avx512
 
     def begin(self, *types: Type) -> list[Value]:
         function = ir.Function(self.module, ir.FunctionType(VOID, types), self._symbol)

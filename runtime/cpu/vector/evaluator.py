@@ -60,10 +60,14 @@ class Evaluator:
             for index, term in enumerate(self.formula.terms)
             if self.changes[index] == change and (among is None or index in among)
         }
-        loads = {index: term for index, term in terms.items() if term.operation == "load" and change == BETWEEN_LANES}
+        loads = {
+            index: term
+            for index, term in terms.items()
+            if term.operation in ("load", "core") and change == BETWEEN_LANES
+        }
 
         def load_all(full: bool) -> list[Value]:
-            return [self._load(term, self._address(term.slot, term.dtype), full) for term in loads.values()]
+            return [self._load_term(term, full) for term in loads.values()]
 
         loaded = dict(zip(loads, self._branch(load_all) if loads else [], strict=True))
         for index, term in terms.items():
@@ -100,8 +104,6 @@ class Evaluator:
         match term.operation:
             case "constant" | "literal":
                 return fixed_value(term, self.constants, self.lanes)
-            case "core":
-                return self.core.shifted(self.first_lane * term.dtype.itemsize).load(vector)
             case "load":
                 return self._address(term.slot, term.dtype).load(vector.element).splat(self.lanes)
             case "iota":
@@ -130,6 +132,12 @@ class Evaluator:
         if not by_lane:
             return address.load(vector.element).splat(self.lanes)
         return self._branch(lambda full: [self._load(term, address, full)])[0]
+
+    def _load_term(self, term: Term, full: bool) -> Value:
+        if term.operation == "load":
+            return self._load(term, self._address(term.slot, term.dtype), full)
+        mask = None if full else self.emit.first_lanes(self.left, self.lanes)
+        return self.core.shifted(self.first_lane * term.dtype.itemsize).load(self.vector_type(term.dtype), mask)
 
     def _load(self, term: Term, address: Value, full: bool) -> Value:
         vector, stride = self.vector_type(term.dtype), self._stride(term.slot, term.dtype)

@@ -1,16 +1,18 @@
 """Transcendental functions of float32 vectors, within a few units in the last place.
 
 Each reduces its argument to a short interval, and evaluates a polynomial that is fitted when the code is generated.
+AVX-512 has instructions that scale by a power of two and look up a table, which halve the work of exp and erf.
 """
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
+from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
-from tapegraph.runtime.cpu.vector.emitter import FLOAT, INT, Value
+from tapegraph.runtime.cpu.vector.emitter import FLOAT, INT, SHORT, Operand, Value
 
 # ln 2 in two parts, of which the first has so few bits that its product with an exponent is exact.
 LN2_HIGH = 355 / 512
@@ -19,6 +21,10 @@ HALF_LN2 = 0.35
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 # Adding this rounds to a whole number, which then stands in the low bits.
 ROUNDER = 1.5 * 2**MANTISSA_BITS
+# The floats in an AVX-512 register, and so the entries of a table.
+REGISTER_LANES = 16
+# The table's polynomials for erf lie so far apart. Around the last one, erf rounds to 1.
+ERF_SPACING = 9 / 32
 
 
 @cache
@@ -28,7 +34,11 @@ def _coefficients(function: Callable[[float], float], low: float, high: float, d
 
 
 def _approximate(function: Callable[[float], float], x: Value, low: float, high: float, degree: int) -> Value:
-    *lower, highest = _coefficients(function, low, high, degree)
+    return _horner(_coefficients(function, low, high, degree), x)
+
+
+def _horner(coefficients: Sequence[Operand], x: Value) -> Value:
+    *lower, highest = coefficients
     total = x.like(highest)
     for coefficient in reversed(lower):
         total = total.multiply_add(x, coefficient)
@@ -36,36 +46,56 @@ def _approximate(function: Callable[[float], float], x: Value, low: float, high:
 
 
 def _exp_remainder(x: float) -> float:
-    return (math.expm1(x) - x) / x**2
-
-
-def _expm1_near_zero(x: Value) -> Value:
-    return _approximate(_exp_remainder, x, -HALF_LN2, HALF_LN2, 5).multiply_add(x * x, x)
+    return (math.expm1(x) - x) / x**2 if x else 0.5
 
 
 def _power_of_two(exponent: Value) -> Value:
     return ((exponent + EXPONENT_BIAS) << MANTISSA_BITS).convert("bitcast", FLOAT)
 
 
-def _reduce(x: Value) -> tuple[Value, Value]:
-    """``n`` and ``expm1(r)`` such that ``x = n ln 2 + r``."""
+def _by_registers(function: Callable[..., Value], *vectors: Value) -> Value:
+    """Apply a function of whole AVX-512 registers to vectors of any length."""
+    lanes = vectors[0].type.count
+    pieces = [
+        function(*(each.shuffle(each, [(first + lane) % lanes for lane in range(REGISTER_LANES)]) for each in vectors))
+        for first in range(0, lanes, REGISTER_LANES)
+    ]
+    while len(pieces) > 1:
+        pieces = [a.shuffle(b, range(2 * a.type.count)) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0].shuffle(pieces[0], range(lanes))
+
+
+def _reduce(x: Value) -> tuple[Value, Value, Value]:
+    """``n``, as an integer and as a float, and ``r`` such that ``x = n ln 2 + r``."""
     rounded = x.multiply_add(1 / math.log(2), ROUNDER)
     whole = rounded - ROUNDER
     rest = whole.multiply_add(-LN2_LOW, whole.multiply_add(-LN2_HIGH, x))
-    return rounded.convert("bitcast", INT) - x.like(ROUNDER).convert("bitcast", INT), _expm1_near_zero(rest)
+    return rounded.convert("bitcast", INT) - x.like(ROUNDER).convert("bitcast", INT), whole, rest
+
+
+def _exp_near_zero(x: Value) -> Value:
+    return _horner([1, 1, *_coefficients(_exp_remainder, -HALF_LN2, HALF_LN2, 4)], x)
+
+
+def _scaled(x: Value, exponent: Value) -> Value:
+    all_lanes, usual_rounding = x.emit.constant(SHORT, -1), x.emit.constant(INT, 4)
+    return x.emit.call("llvm.x86.avx512.mask.scalef.ps.512", x.type, x, exponent, x, all_lanes, usual_rounding)
 
 
 def exp(x: Value) -> Value:
-    exponent, rest = _reduce(x.at_least(-105).at_most(89))
+    exponent, whole, rest = _reduce(x.at_least(-105).at_most(89))
+    if x.emit.has_avx512:
+        return _by_registers(_scaled, _exp_near_zero(rest), whole)
     # In two halves, so that the result can be subnormal or infinite.
     half = exponent >> 1
-    return (rest + 1) * _power_of_two(half) * _power_of_two(exponent - half)
+    return _exp_near_zero(rest) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 def _moderate_expm1(x: Value) -> Value:
-    exponent, rest = _reduce(x)
+    exponent, _, rest = _reduce(x)
+    near_zero = _approximate(_exp_remainder, rest, -HALF_LN2, HALF_LN2, 5).multiply_add(rest * rest, rest)
     scale = _power_of_two(exponent)
-    return rest.multiply_add(scale, scale - 1)
+    return near_zero.multiply_add(scale, scale - 1)
 
 
 def expm1(x: Value) -> Value:
@@ -85,11 +115,35 @@ def _log_erfc_past_one(distance: float) -> float:
     return math.log(math.erfc(1 + distance))
 
 
+@cache
+def _erf_around(centre: float) -> list[float]:
+    """The coefficients of a polynomial in the distance from the centre. The first is exact, so erf(0) is 0."""
+    reach, value = ERF_SPACING / 2, math.erf(centre)
+    # The nodes avoid 0, as the interval is not symmetric.
+    low = -1.001 * reach if centre else 0
+    return [value, *_coefficients(lambda distance: (math.erf(centre + distance) - value) / distance, low, reach, 4)]
+
+
+def _erf_by_table(x: Value) -> Value:
+    size = abs(x).at_most((REGISTER_LANES - 1) * ERF_SPACING)
+    rounded = size.multiply_add(1 / ERF_SPACING, ROUNDER)
+
+    def look_up(table: Sequence[float], entries: Value) -> Value:
+        values = x.emit.constant(ir.VectorType(FLOAT, REGISTER_LANES), table)
+        return x.emit.call("llvm.x86.avx512.permvar.sf.512", values.type, values, entries)
+
+    tables = zip(*(_erf_around(entry * ERF_SPACING) for entry in range(REGISTER_LANES)), strict=True)
+    coefficients = [_by_registers(partial(look_up, table), rounded.convert("bitcast", INT)) for table in tables]
+    return _horner(coefficients, (rounded - ROUNDER).multiply_add(-ERF_SPACING, size)).intrinsic("copysign", x)
+
+
 def erf(x: Value) -> Value:
+    if x.emit.has_avx512:
+        return _erf_by_table(x)
     size = abs(x).at_most(4)
     near = size * _approximate(_erf_over_x, size * size, 0, 1, 6)
-    exponent, rest = _reduce(_approximate(_log_erfc_past_one, size - 1, 0, 3, 8))
-    far = 1 - (rest + 1) * _power_of_two(exponent)
+    exponent, _, rest = _reduce(_approximate(_log_erfc_past_one, size - 1, 0, 3, 8))
+    far = 1 - _exp_near_zero(rest) * _power_of_two(exponent)
     return (size >= 1).choose(far, near).intrinsic("copysign", x)
 
 

@@ -4,6 +4,7 @@ A pass computes the reductions whose arguments are known by then, and the last a
 that two passes need, such as a softmax's exponential, waits on the stack between them.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import partial
 
@@ -16,7 +17,6 @@ from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tapegraph.runtime.cpu.arguments import HEAVY_TERMS, SAVED_COLUMNS, TERMS_PER_LANE, Access
 from tapegraph.runtime.cpu.vector.emitter import FLAG, POINTER, WORD, Emitter, Value, stored_type
 from tapegraph.runtime.cpu.vector.evaluator import BETWEEN_LANES, BETWEEN_VECTORS, Evaluator
-from tapegraph.runtime.cpu.vector.operations import combined_lanes
 
 # A term is saved if computing it again would take more than this, and there is room for so many.
 RECOMPUTED_COST, MAX_SAVED = 3, 4
@@ -153,8 +153,14 @@ class _Total:
         return (value > total if self.combine is ReduceOp.MAX else value < total).choose(value, total)
 
     def finished(self, total: Value, is_nan: Value) -> Value:
-        total = is_nan.choose(total.like(float("nan")), total) if self._tracks_nan else total
-        return combined_lanes(self.combine, total).lane(0).splat(total.type.count)
+        lanes = total.type.count
+        while half := total.type.count // 2:
+            total = self.joined(total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
+        result = total.lane(0)
+        if self._tracks_nan:
+            flags = Value(total.emit, total.emit.builder.bitcast(is_nan.raw, ir.IntType(lanes)))
+            result = flags.equals(0).choose(result, math.nan)
+        return result.splat(lanes)
 
 
 def _joined(totals: Mapping[int, _Total], states: list[Value], others: list[Value]) -> list[Value]:

@@ -12,7 +12,7 @@ from tapegraph.runtime.devices import choose_target
 from tapegraph.runtime.executor import Executor
 from tapegraph.runtime.plan import make_plan
 from tapegraph.tape import data_of
-from tests.support import relative_error
+from tests.support import needs_bfloat16, norm_error, relative_error, to_bfloat16
 
 RANDOM = np.random.default_rng(0)
 
@@ -86,6 +86,17 @@ def test_attention_and_its_gradients_follow_the_formula(name):
     found = run(tape, dy)
     for result, expected in formula(*operands, dy, mask, **settings).items():
         assert relative_error(found[result], expected) < 3e-6, result
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("name", CASES)
+def test_bfloat16_rounds_the_operands_and_the_weights(name):
+    shapes, mask, settings = CASES[name]
+    tape, operands, dy = recorded([(*shape[:3], max(17, shape[3])) for shape in shapes], mask, **settings)
+    found = run(tape, dy, precision="bfloat16")
+    for result, expected in formula(*map(to_bfloat16, (*operands, dy)), mask, **settings).items():
+        assert norm_error(found[result], expected) < 2**-8, result
+        assert 2**-12 < relative_error(found[result], expected) < 2**-6, result
 
 
 def test_float64_keeps_its_digits():
