@@ -126,9 +126,15 @@ def _keeps_examples_apart(instruction: Instruction) -> bool:
         case Cumsum() | Prod() | Argsort() | ScatterElements():
             return all(spares_batch(ref, [instruction.axis]) for ref in instruction.refs(*Role))
         case Attention():
-            operands = instruction.query, instruction.key, instruction.value
-            heads = [-3] if instruction.grouped else []
-            return all(spares_batch(ref, [-1, -2, *heads]) for ref in operands)
+            # Each query may be an example of its own, unless its position matters.
+            scores, heads = instruction.scores_shape(), [-3] if instruction.grouped else []
+            unbatched = [axis for axis in range(-len(scores), 0) if not _follows_batch(scores[axis])]
+            mask = instruction.mask
+            return (
+                spares_batch(instruction.query, [-1, *heads, *([-2] if instruction.causal else [])])
+                and all(spares_batch(ref, [-1, -2, *heads]) for ref in (instruction.key, instruction.value))
+                and (mask is None or spares_batch(mask, [axis for axis in unbatched if axis >= -mask.rank]))
+            )
         case CtcPaths():
             return spares_batch(instruction.scores, [0, 2])
         case OverClasses():

@@ -13,6 +13,7 @@ from tapegraph.opcodes.dtypes import INT64, DType
 from tapegraph.opcodes.instruction import Backward, Instruction
 from tapegraph.opcodes.native import losses
 from tapegraph.opcodes.native.arithmetic import Add, Divide, DivideBackward, Multiply
+from tapegraph.opcodes.native.attention import Attention
 from tapegraph.opcodes.native.batch_norm import BatchNormTrack
 from tapegraph.opcodes.native.memory import Assign, Cast, Full, FullSize
 from tapegraph.opcodes.native.randomness import Random
@@ -20,7 +21,7 @@ from tapegraph.opcodes.native.reductions import Mean, MeanBackward, Sum, SumBack
 from tapegraph.opcodes.operands import Ref, Role
 from tapegraph.opcodes.sizes import BATCH, Dim, Size, element_count
 from tapegraph.opcodes.tape_data import Phase, Program, TapeData
-from tapegraph.runtime.verifier import Command
+from tapegraph.runtime.verifier import Command, decoded
 
 # Odd, and near 2**32 over the golden ratio, so that no rank's streams come close to another's.
 STREAM_STEP = 0x9E3779B1
@@ -42,6 +43,12 @@ class Rewriter:
         visible = {name: each for name, each in data.tensors.items() if name not in program.tensors} | program.inputs
         self._values = {name: Value(each.ref) for name, each in visible.items()}
         self._gradients: set[str] = set()
+        # Such a draw has no batch axis itself, and yet each rank needs its own.
+        self._draws_for_examples = {
+            each.draw
+            for each in decoded(data, program).instructions
+            if isinstance(each, Attention) and has_batch(each.y)
+        }
         self._label_counts: dict[tuple[object, ...], Ref] = {}
         self.global_batch = draft.fresh((), INT64, needs=Needs.COUNTS)
         # Each sum over the ranks, with this rank's part of it.
@@ -58,7 +65,7 @@ class Rewriter:
         match instruction:
             case FullSize(size=Size()):
                 self._apply(Assign(x=self._named(self._global(instruction.size, instruction.y.dtype)), y=instruction.y))
-            case Random() if on_examples:
+            case Random() if on_examples or instruction.writes[0] in self._draws_for_examples:
                 self._apply(instruction.replace(stream=(instruction.stream + self._rank * STREAM_STEP) % 2**32))
             case BatchNormTrack() if on_examples:
                 self._track(instruction)

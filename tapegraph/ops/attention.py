@@ -4,8 +4,13 @@ from tapegraph.arguments import as_float
 from tapegraph.opcodes.errors import ShapeError
 from tapegraph.opcodes.native.attention import Attention
 from tapegraph.opcodes.native.randomness import RandomDraw
-from tapegraph.opcodes.sizes import differ
+from tapegraph.opcodes.sizes import BATCH_NAME, differ, names_in
 from tapegraph.tensor import Tensor, emitted, recorder_of, required
+
+
+def _can_group(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The opcode groups the key's and the value's heads alike, and ranks cannot split heads that hold the batch."""
+    return key.shape[-3] == value.shape[-3] and BATCH_NAME not in names_in(query.shape[-3])
 
 
 def _repeated_heads(tensor: Tensor, query: Tensor) -> Tensor:
@@ -32,10 +37,9 @@ def scaled_dot_product_attention(
     A bool mask is true where a key takes part. A query with no key at all gives zeros.
     """
     recorder, draw = recorder_of(query, required(key), required(value), attn_mask), None
-    # The opcode groups the heads of the key and the value alike.
-    if enable_gqa and min(query.ndim, key.ndim, value.ndim) >= 3 and key.shape[-3] != value.shape[-3]:
-        key, value = _repeated_heads(key, query), _repeated_heads(value, query)
-    if p := as_float(dropout_p, "the dropout probability"):
+    if enable_gqa and min(query.ndim, key.ndim, value.ndim) >= 3 and not _can_group(query, key, value):
+        key, value, enable_gqa = _repeated_heads(key, query), _repeated_heads(value, query), False
+    if p := as_float(dropout_p or 0, "the dropout probability"):
         draw = Tensor(recorder, recorder.emit(RandomDraw(stream=recorder.builder.fresh_number())).y)
     return emitted(
         Attention,

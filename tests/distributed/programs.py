@@ -118,6 +118,19 @@ def attention(net):
     return tg.cross_entropy(attended.reshape(-1, 6) @ net.v.T, net.y)
 
 
+def masked_attention(net):
+    """Learned queries and a learned bias, a mask for each example, and heads that are grouped along with the batch."""
+    keys, queries = net.hidden.reshape(-1, 1, 3, 2), net.parameter("queries", 2, 3, 2)
+    masks = (net.target > 0.3)[:, None, None], net.parameter("bias", 3, 3)
+    first, second = (tg.scaled_dot_product_attention(queries, keys, keys, mask, enable_gqa=True) for mask in masks)
+    heads, shared = (first + second).flatten(0, 1), keys.flatten(0, 1)
+    return (tg.scaled_dot_product_attention(heads, shared, shared, enable_gqa=True) ** 2).mean()
+
+
+def examples_as_queries(net):
+    return tg.cross_entropy(tg.scaled_dot_product_attention(net.hidden, net.v, net.w[:3, :3], net.target), net.y)
+
+
 def time_first(net):
     steps = tg.stack([net.logits, net.logits * net.target]).reshape(-1, 3)
     return tg.nll_loss(tg.log_softmax(steps, 1), tg.cat([net.y, net.y]))
@@ -182,7 +195,7 @@ EXACT = {
     },
     **{each.__name__: each for each in (two_passes_and_optimizers, metrics, attention, time_first, twin_towers)},
     **{each.__name__: each for each in (convolution, volumes, many_parts, weight_noise, two_separate_models)},
-    **{each.__name__: each for each in (orders, moved_images, unaligned_labels)},
+    **{each.__name__: each for each in (orders, moved_images, unaligned_labels, masked_attention, examples_as_queries)},
     "clamped": lambda net: net.logits.clamp(-net.v[:, 0].abs(), net.target).clamp(-0.5, 0.5).mean(),
     "summed": lambda net: tg.cross_entropy(net.logits, net.y, reduction="sum"),
     "unreduced": lambda net: tg.cross_entropy(net.logits, net.y, reduction="none"),

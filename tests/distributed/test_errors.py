@@ -8,6 +8,7 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.distributed.stages import split_program
+from tapegraph.ops.attention import scaled_dot_product_attention as attend
 from tapegraph.ops.recurrent import recurrent
 from tapegraph.tape import data_of
 from tests.distributed.jobs import DEADLINE, ROOT, on_ranks, started
@@ -32,6 +33,11 @@ def stepping_through_the_batch(net):
     return recurrent("rnn_tanh", net.logits, None, [net.w[:3, :3]] * 2, False, 1, 0, False, False, False)[0].sum()
 
 
+def a_mask_with_the_examples_as_keys(net):
+    keys = net.tape.input("keys", ("length", 6), "float64")
+    return attend(net.hidden, keys, keys, net.y > 0).sum()
+
+
 UNSPLITTABLE = {
     "only one update phase": [two_updates],
     "the loss must be a weighted sum": [
@@ -49,6 +55,9 @@ UNSPLITTABLE = {
     "equally many values": [lambda net: net.logits[1:].mean()],
     "may depend on the others": [
         lambda net: (tg.softmax(net.logits, 0) * net.target).sum(),
+        lambda net: attend(net.logits, net.target, net.target).sum(),
+        lambda net: attend(net.hidden, net.v, net.v, is_causal=True).sum(),
+        a_mask_with_the_examples_as_keys,
         lambda net: (net.logits.cumsum(0) * net.target).sum(),
         lambda net: (net.logits.sort(0).values * net.target).sum(),
         lambda net: (net.logits[::-1] * net.target).sum(),

@@ -68,6 +68,9 @@ def normed(net):
 
 def dropped(net):
     net.tape.output("mask", tg.dropout(tg.zeros_like(net.x).unsqueeze(2).expand(-1, -1, 32) + 1, 0.5))
+    keys, values = tg.zeros(32, 4, dtype="float64"), tg.one_hot(tg.arange(32), 32).to("float64")
+    for name, queries in (("weights", net.x), ("shared weights", net.w)):
+        net.tape.output(name, tg.scaled_dot_product_attention(queries, keys, values, dropout_p=0.5))
     return programs.labels(net)
 
 
@@ -180,7 +183,8 @@ def test_running_statistics_are_the_ranks_weighted_average(ranks):
 
 
 def test_each_rank_and_step_draws_its_own_dropout_mask(ranks):
-    assert len({step["mask"].tobytes() for each in ranks for step in each["dropped"][0]}) == 6
+    for name, count in (("mask", 6), ("weights", 6), ("shared weights", 2)):
+        assert len({step[name].tobytes() for each in ranks for step in each["dropped"][0]}) == count, name
     assert_same_state([each["dropped"][1] for each in ranks])
     assert ranks[0]["dropped"][1]["train.runs"] == 2
 
