@@ -15,6 +15,7 @@ from tapegraph.opcodes.dart.memory import Copy
 from tapegraph.opcodes.dtypes import FLOATS, INT64, INTEGERS, Array
 from tapegraph.opcodes.errors import InputError
 from tapegraph.opcodes.instruction import Instruction
+from tapegraph.opcodes.native.attention import Attention
 from tapegraph.opcodes.native.batch_norm import BatchNorm, BatchNormInference, BatchNormTrack
 from tapegraph.opcodes.native.binary_losses import BinaryCrossEntropyLogits
 from tapegraph.opcodes.native.randomness import Dropout
@@ -243,6 +244,8 @@ def _in_eval_mode(forward: list[Instruction]) -> list[Instruction]:
     def evaluating(command: Instruction) -> Instruction:
         if isinstance(command, Dropout):
             return Copy(x=command.x, y=command.y)
+        if isinstance(command, Attention):
+            return command.replace(draw=None, p=0.0)
         if isinstance(command, BatchNorm) and (track := tracking.get(command.x)):
             kept = {name: getattr(command, name) for name in ("x", "weight", "bias", "eps", "y")}
             return BatchNormInference(running_mean=track.running_mean, running_var=track.running_var, **kept)

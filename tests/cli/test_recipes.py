@@ -184,8 +184,13 @@ def test_a_higher_accuracy_is_better_and_a_tie_is_not(train):
 
 
 def test_a_recorded_loss_is_validated_in_eval_mode(train, model):
-    tape = tg.Tape()
-    network = tape.add(tg.nn.Sequential(tg.nn.Linear(4, 5), tg.nn.BatchNorm1d(5), tg.nn.Dropout(), tg.nn.Linear(5, 4)))
+    class Attend(tg.nn.Dropout):
+        def forward(self, x):
+            tokens = x.unsqueeze(2)
+            return tg.scaled_dot_product_attention(tokens, tokens, tokens, dropout_p=self.p * self.training).squeeze(2)
+
+    tape, layers = tg.Tape(), (tg.nn.Linear(4, 5), tg.nn.BatchNorm1d(5), tg.nn.Dropout(), Attend())
+    network = tape.add(tg.nn.Sequential(*layers, tg.nn.Linear(5, 4)))
     with tape.record("train"):
         x = tape.input("x", ("batch", 4))
         tg.mse_loss(network(x), x).backward()
