@@ -14,6 +14,7 @@ from tapegraph.opcodes.instruction import Instruction
 from tapegraph.opcodes.native import activations, arithmetic, binary_losses, choices, clamping, functions, randomness
 from tapegraph.opcodes.native.memory import Cast
 from tapegraph.opcodes.operands import Ref, Role
+from tapegraph.opcodes.sizes import Shape
 
 
 def gelu(x: Term) -> Term:
@@ -32,6 +33,12 @@ def weighted(weight: Term, surprise: Term) -> Term:
 
 def uniform_like(builder: Builder, ref: Ref) -> Term:
     return builder.full(ref.shape, 0, ref.dtype).apply("RandomUniformLike")
+
+
+def dropped(builder: Builder, x: Term, shape: Shape, p: float) -> tuple[Term, Term]:
+    """The result of dropout, and where it kept an element."""
+    kept = uniform_like(builder, Ref(x.name, shape, x.dtype)) >= p
+    return x * (kept.to(x.dtype) * (1 / (1 - p) if p < 1 else 0)), kept
 
 
 def _ordered(term: Term) -> Term:
@@ -137,5 +144,4 @@ def normal(builder: Builder, command: randomness.Randn) -> Written:
 
 @writes(randomness.Dropout)
 def dropout(builder: Builder, command: randomness.Dropout) -> Written:
-    x, kept = builder.read(command.x), uniform_like(builder, command.x) >= command.p
-    return x * (kept.to(x.dtype) * (1 / (1 - command.p) if command.p < 1 else 0)), kept
+    return dropped(builder, builder.read(command.x), command.x.shape, command.p)

@@ -11,6 +11,7 @@ from tapegraph.files.atomic import PathLike, replacing
 from tapegraph.importing.problems import Problems
 from tapegraph.onnx import (  # noqa: F401  Importing them registers the opcodes.
     write_alignments,
+    write_attention,
     write_dart,
     write_dart_matrices,
     write_elementwise,

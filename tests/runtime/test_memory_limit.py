@@ -108,11 +108,12 @@ def test_training_in_the_least_memory_moves_every_tensor_as_usual(device):
     assert_trains_alike(tape, device, 16, limit)
 
 
-@pytest.mark.parametrize("share", [0.3, 0.8])
-def test_a_transformer_with_dropout_trains_as_usual(share):
-    tape, settings = transformer(), {"batch": 16, "device": "reference"}
+@pytest.mark.parametrize(("device", "share"), [("reference", 0.3), ("reference", 0.8), ("cpu", 0)])
+def test_a_transformer_with_dropout_trains_as_usual(device, share):
+    tape, settings = transformer(), {"batch": 16, "device": device}
     low, high = least(tape, **settings), needed(tape, **settings)
-    assert_trains_alike(tape, "reference", 16, int(low + share * (high - low)))
+    assert low < high
+    assert_trains_alike(tape, device, 16, int(low + share * (high - low)))
 
 
 @pytest.mark.parametrize("seed", range(8))

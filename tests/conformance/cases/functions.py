@@ -31,11 +31,6 @@ def softmax_case(shape, axis):
     )
 
 
-def attention(query, key, value, mask):
-    weights = np.exp(query @ key.swapaxes(-1, -2) / math.sqrt(query.shape[-1])) * mask
-    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ value
-
-
 CASES = [
     Formula("exp and abs", lambda x: tg.exp(-abs(x)), lambda x: np.exp(-abs(x)), (batched(WIDE),)),
     Formula(
@@ -65,12 +60,6 @@ CASES = [
     softmax_case((5, 37), 1),
     softmax_case((2, 3, 19), 1),
     Formula("log_softmax", lambda x: tg.log_softmax(x, -1), lambda x: log_softmax(x, -1), (batched(WIDE * 30),)),
-    Formula(
-        "attention with a masked row",
-        tg.scaled_dot_product_attention,
-        attention,
-        (*map(batched, [(2, 3, 4), (2, 7, 4), (2, 7, 5)]), MASK & (np.arange(3) != 1)[:, None]),
-    ),
     Formula(
         "comparisons",
         lambda a, b: (a == b, a != b, a < b, a >= b),

@@ -200,7 +200,9 @@ def test_every_forward_opcode_is_exported():
     serve_gradients = {"COL2IM", "SUM_INTO"}
     update_state = {name for name in missing if name.startswith(("ADAM", "SGD", "RMSPROP", "CLIP_GRAD"))}
     # REQUIRE has no result, and ONNX has no operator that refuses a size.
-    assert missing == serve_gradients | update_state | {"REQUIRE", "BATCH_NORM_TRACK", "COUNT_STEP", "MARKOV_COUNT"}
+    # An exported attention draws numbers of its own, and does not read the result of RANDOM_DRAW.
+    others = {"REQUIRE", "RANDOM_DRAW", "BATCH_NORM_TRACK", "COUNT_STEP", "MARKOV_COUNT"}
+    assert missing == serve_gradients | update_state | others
 
 
 WITH_ANY_BATCH = {
@@ -312,6 +314,30 @@ def test_random_numbers_keep_their_distributions(export):
     assert (uniform.mean(), uniform.std()) == pytest.approx((0.5, 12**-0.5), abs=0.02)
     assert (gaussian.mean(), gaussian.std()) == pytest.approx((0, 1), abs=0.05)
     assert (set(dropped.flat), dropped.mean()) == ({0, 4}, pytest.approx(1, abs=0.08))
+
+
+def test_attention_drops_weights_at_its_rate(export):
+    tape = recorded(lambda x, v: tg.scaled_dot_product_attention(x, x, v, dropout_p=0.75), x=(200, 1), v=(200, 200))
+    feeds = {"x": np.zeros((200, 1), np.float32), "v": 200 * np.eye(200, dtype=np.float32)}
+    (weights,) = run_peer(export(tape), feeds).values()
+    assert (set(weights.round(4).flat), weights.mean()) == ({0, 4}, pytest.approx(1, abs=0.08))
+
+
+def test_attention_gives_its_statistics(export):
+    tape = recorded(tg.scaled_dot_product_attention, q=(2, 3), k=(4, 3), v=(5, 4, 1), mask=np.ones((2, 1), bool))
+    feeds = {"q": normal(2, 3), "k": normal(4, 3), "v": normal(5, 4, 1), "mask": np.array([[True], [False]])}
+    (command,) = instructions(tape, "predict")
+
+    def statistics(*given):
+        return list(
+            tape.call("predict", dict(zip(feeds, given, strict=True)), [command.top.id, command.share.id]).values()
+        )
+
+    logits = feeds["k"] @ feeds["q"][0] / 3**0.5
+    expected = [np.tile([[first], [0]], (5, 1, 1)) for first in (logits.max(), 1 / np.exp(logits - logits.max()).sum())]
+    assert_formula_holds(
+        run_peer(export(recorded(statistics, tape, **feeds)), feeds), dict(zip(("y0", "y1"), expected, strict=True))
+    )
 
 
 def test_darts_dropout_keeps_its_rate(export):
