@@ -17,8 +17,10 @@ from tapegraph.runtime.graph import Graph
 from tapegraph.runtime.packing import constant_buffers
 
 
-def choose_aliases(graph: Graph, borrows_inputs: bool, packs_weights: bool) -> None:
+def choose_aliases(graph: Graph, borrows_inputs: bool, packs_weights: bool, smallest: int) -> None:
     """Fill in ``graph.owners``. The two traits say which buffers must stay as they are.
+
+    A map's result of fewer bytes than ``smallest`` gets memory of its own, unless a scatter is to work on it in place.
 
     A new value that cannot be written straight into its persistent buffer gets a copy at the end of the graph.
     """
@@ -62,6 +64,10 @@ def choose_aliases(graph: Graph, borrows_inputs: bool, packs_weights: bool) -> N
             graph.nodes.append(Compute(None, storing(whole(persistent, value.shape), value), commands))
 
     writers = Counter(buffer for node in nodes for buffer in node.writes)
+
+    def is_worth_it(new: Buffer) -> bool:
+        return writers[new] == 1 and new.nbytes >= smallest
+
     for index, node in enumerate(nodes):
         dying = [
             old
@@ -70,7 +76,7 @@ def choose_aliases(graph: Graph, borrows_inputs: bool, packs_weights: bool) -> N
         ]
         for new in node.writes:
             old = next((old for old in dying if may_alias(node, old, new)), None)
-            if old is not None and new not in owners and (writers[new] == 1 or new in overwritten):
+            if old is not None and new not in owners and (new in overwritten or is_worth_it(new)):
                 owners[new] = owners.get(old, old)
                 dying.remove(old)
 

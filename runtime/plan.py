@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 from tapegraph.opcodes.errors import DeviceError
@@ -41,6 +42,13 @@ class Plan:
     arena_bytes: int
     # Steps that only depend on weights. What they write stays outside the arena, until a weight changes.
     packing: Sequence[Any]
+    # How many steps each launch runs, if the back end joins them.
+    launch_sizes: Sequence[int] = ()
+
+    @cached_property
+    def launches(self) -> list[range]:
+        """The positions of the steps that each launch runs."""
+        return list(starmap(range, pairwise(accumulate(self.launch_sizes or [1] * len(self.steps), initial=0))))
 
     @property
     def inputs(self) -> list[View]:
@@ -70,7 +78,8 @@ class Plan:
 
     @property
     def cycles(self) -> float:
-        return sum(planner_of(self.target).step_cycles(self.steps))
+        planner = planner_of(self.target)
+        return sum(planner.step_cycles(self.steps)) + planner.launch_cycles * len(self.launches)
 
 
 class StepTable(NamedTuple):
@@ -78,10 +87,6 @@ class StepTable(NamedTuple):
 
     write: Callable[[Sequence[Any], Callable[[Buffer], int]], object]
     read: Callable[[Any, Sequence[Buffer]], Sequence[Any]]
-
-
-def _one_launch_each(plan: Plan) -> list[list[int]]:
-    return [[position] for position in range(len(plan.steps))]
 
 
 class Planner(NamedTuple):
@@ -104,8 +109,12 @@ class Planner(NamedTuple):
     largest_buffer: Limit | None = None
     # The device memory that a bound plan takes for its steps' arguments.
     argument_bytes: Callable[[Plan], int] = lambda plan: 0
-    # The positions of the steps that each launch runs.
-    launch_groups: Callable[[Plan], Sequence[Sequence[int]]] = _one_launch_each
+    # If steps can share a launch: the positions of those that each launch runs, in the order to run them.
+    schedule: Callable[[Sequence[Any], Graph, Target], Sequence[Sequence[int]]] | None = None
+    # What a launch costs besides the cycles of its steps.
+    launch_cycles: float = 0
+    # A result of fewer bytes does not overwrite its input, so that the input's other readers may run later.
+    smallest_in_place: int = 0
     # If its plans can be cached on disk, how their steps are stored.
     step_table: StepTable | None = None
 
@@ -122,12 +131,14 @@ def passes(target: Target) -> list[tuple[str, Callable[[Graph], None]]]:
     rounding = "rounding", partial(round_operands, rounds=lambda node: planner.rounds(node, target))
     if planner.row_lengths:
         fusion.append(("row fusion", partial(fuse_rows, lengths=planner.row_lengths)))
+    smallest = planner.smallest_in_place if target.keeps_copies else 0
+    alias = partial(choose_aliases, borrows_inputs=planner.borrows_inputs, packs_weights=_packs(target))
     return [
         ("decomposition", partial(_decompose, target=target)),
         ("dead code elimination", drop_dead_code),
         *([rounding] if target.precision == "bfloat16" else []),
         *(fusion if target.fuse else []),
-        ("aliasing", partial(choose_aliases, borrows_inputs=planner.borrows_inputs, packs_weights=_packs(target))),
+        ("aliasing", partial(alias, smallest=smallest)),
     ]
 
 
@@ -181,13 +192,17 @@ def plan_graph(graph: Graph, target: Target) -> Plan:
     packed = constant_buffers(selected, graph.roots | shared) if _packs(target) else set()
     packing = [step for step in selected if not packed.isdisjoint(step.writes)]
     steps = [step for step in selected if packed.isdisjoint(step.writes)]
+    groups = planner.schedule(steps, graph, target) if planner.schedule else []
+    steps = [steps[position] for group in groups for position in group] or steps
+    # The steps of a launch run at the same time, so none may get the memory that another gives up.
+    times = [0, *(time for time, group in enumerate(groups or zip(steps), 1) for _ in group), len(steps) + 1]
     lifetimes = {
-        owner: (uses[0][0], uses[-1][0])
+        owner: (times[uses[0][0]], times[uses[-1][0]])
         for owner, uses in buffer_uses(graph, steps).items()
         if not isinstance(owner, PersistentBuffer) and owner not in packed
     }
     offsets, arena_bytes = arena.place(lifetimes, target.guard_bytes)
-    return Plan(target, graph, steps, offsets, arena_bytes, packing)
+    return Plan(target, graph, steps, offsets, arena_bytes, packing, list(map(len, groups)))
 
 
 def _decompose(graph: Graph, target: Target) -> None:

@@ -5,7 +5,7 @@ from cuda.bindings import driver as cu
 
 from tapegraph.runtime.cuda.driver.api import call
 from tapegraph.runtime.cuda.driver.context import context_of
-from tapegraph.runtime.cuda.planning.batching import joined_kernel, launch_groups
+from tapegraph.runtime.cuda.planning.batching import kernel_of
 from tapegraph.runtime.cuda.planning.steps import Launch
 from tapegraph.runtime.verifier import decoded
 
@@ -22,7 +22,7 @@ def profile(executor, program, inputs, runs):
     plan, replay = executor.prepare(program, [array.shape for array in arrays])
     recorded = decoded(executor.snapshot(), program).commands
     times, context, rows = np.array([replay.timed(arrays) for _ in range(runs)]), context_of(0), []
-    for group in launch_groups(plan):
+    for group in plan.launches:
         steps = [plan.steps[position] for position in group]
         commands = [recorded[position] for step in steps for position in step.commands]
         row = {
@@ -36,11 +36,11 @@ def profile(executor, program, inputs, runs):
 
 
 def _resources(context, launches):
-    kernel = joined_kernel(launches[0]) if len(launches) > 1 else launches[0].code
+    kernel = kernel_of(launches)
     with context:
         function, threads = context.function(kernel), kernel.template.threads
         return {
-            "blocks": sum(launch.grid[0] * launch.grid[1] for launch in launches),
+            "blocks": sum(launch.blocks for launch in launches),
             "threads": threads,
             "blocks_per_multiprocessor": call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, 0),
         } | {name: call(cu.cuFuncGetAttribute, attribute, function) for name, attribute in _ATTRIBUTES.items()}

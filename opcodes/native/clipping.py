@@ -11,7 +11,7 @@ from tapegraph.opcodes.operands import F64, NEW, InOut, InOutList, Out, TensorTy
 from tapegraph.opcodes.primitives.expr import clamp, maximum, minimum
 from tapegraph.opcodes.primitives.lowering import Lowering
 from tapegraph.opcodes.primitives.nodes import ReduceOp
-from tapegraph.opcodes.primitives.view import View, splat
+from tapegraph.opcodes.primitives.view import View, allocate
 from tapegraph.opcodes.rules import common_dtype
 
 
@@ -59,13 +59,16 @@ class ClipGradNorm(Instruction):
             emit.write(grad, emit.read(grad) * factor.to(grad.dtype))
 
     def _norm(self, emit: Lowering) -> View:
-        total, largest = splat(0, self.norm.dtype), self.norm_type == math.inf
-        for grad in self.grads:
+        largest = self.norm_type == math.inf
+        combine = ReduceOp.MAX if largest else ReduceOp.SUM
+        # Each gradient has a cell of its own. With a running total, each reduction would wait for the one before.
+        parts = allocate((len(self.grads),), self.norm.dtype)
+        for position, grad in enumerate(self.grads):
             size = abs(emit.read(grad)).to(self.norm.dtype)
-            combine, terms = (ReduceOp.MAX, size) if largest else (ReduceOp.SUM, fixed_power(size, self.norm_type))
-            part = emit.reshape(emit.reduce(combine, terms, range(grad.rank)), ())
-            total = emit.compute(maximum(total, part) if largest else total + part)
-        return total if largest else emit.compute(fixed_power(total, 1 / self.norm_type))
+            part = emit.reduce(combine, size if largest else fixed_power(size, self.norm_type), range(grad.rank))
+            emit.store(parts.select(0, position), emit.reshape(part, ()))
+        total = emit.reshape(emit.reduce(combine, parts, [0]), ())
+        return emit.compute(maximum(total, 0) if largest else fixed_power(total, 1 / self.norm_type))
 
     def flops(self) -> int:
         return 3 * sum(grad.count for grad in self.grads)

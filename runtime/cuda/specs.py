@@ -18,6 +18,8 @@ COPIED_BYTES = 16
 # Up to this size a kernel moves pinned memory, which spares a graph the handovers to a copy engine and back.
 MAX_KERNEL_COPY_BYTES = 2**18
 WARP = 32
+# What each block of a joined kernel reads first, to find its step.
+JOINED_ROW_WORDS = 4
 THREADS = 256
 PRODUCT_THREADS = 128
 # Blocks of a product that share a multiprocessor, so that one computes while another waits.
@@ -43,7 +45,7 @@ LARGE_TILE = Tile(128, 64, 16)
 
 
 class KernelTemplate(NamedTuple):
-    """``name`` is one of "copy", "map", "maps", "reduce", "scatter" and "product"."""
+    """``name`` is one of "copy", "map", "reduce", "scatter" and "product"."""
 
     name: str
     dtype: DType | None = None
@@ -57,6 +59,11 @@ class KernelTemplate(NamedTuple):
     def resident_blocks(self) -> int:
         """The blocks that must fit on a multiprocessor together, which limits a thread's registers."""
         return PRODUCT_BLOCKS if self.tile else 1
+
+    @property
+    def joins(self) -> bool:
+        """Whether its steps may share a launch. A large tile has no registers for arguments that come from a table."""
+        return self.name != "scatter" and self.tile in (None, SMALL_TILE)
 
 
 class FormulaSlot(NamedTuple):
@@ -118,6 +125,20 @@ class Kernel(NamedTuple):
     @property
     def name(self) -> str:
         return f"tapegraph_{self.template.name}"
+
+
+class JoinedKernel(NamedTuple):
+    """Each block runs one of the members, on arguments from a table. They all have the same number of threads."""
+
+    members: tuple[Kernel, ...]
+
+    @property
+    def name(self) -> str:
+        return "tapegraph_joined"
+
+    @property
+    def template(self) -> KernelTemplate:
+        return self.members[0].template
 
 
 COPY = Kernel(KernelTemplate("copy", np.dtype(np.uint8)), ())

@@ -20,7 +20,7 @@ from tapegraph.reports.memory import PARAMETER_KINDS, Memory, describe_memory, m
 from tapegraph.reports.text import ratio
 from tapegraph.reports.work import recomputed_flops
 from tapegraph.runtime.devices import choose_target
-from tapegraph.runtime.plan import Plan, make_plan, planner_of
+from tapegraph.runtime.plan import Plan, make_plan
 from tapegraph.runtime.verifier import Command
 from tapegraph.self_test.trust import trusted_target
 from tapegraph.tape import Tape, data_of
@@ -235,7 +235,7 @@ def describe_cost(
         parameters=sum(elements.values()),
         persistent_bytes=plan.persistent_bytes,
         temporary_bytes=plan.arena_bytes,
-        kernels=len(planner_of(plan.target).launch_groups(plan)),
+        kernels=len(plan.launches),
         memory=describe_memory(data, plan, counts, lives),
         phases=totals(lambda op: [op.phase]),
         opcodes=sorted(totals(lambda op: [op.name]), key=lambda each: -each.flops),

@@ -58,7 +58,7 @@ def estimate_plan(plan: Plan, calibration: Calibration) -> Estimate:
 def step_features(plan: Plan, memory: MemorySpeed) -> Array:
     """A row for each step."""
     planner, features = planner_of(plan.target), np.zeros((len(plan.steps), 3))
-    for group in planner.launch_groups(plan):
+    for group in plan.launches:
         features[group, 0] = 1 / len(group)
     features[:, 1] = cycles = list(planner.step_cycles(plan.steps))
     if accesses := _accesses(plan, cycles):

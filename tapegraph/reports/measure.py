@@ -16,7 +16,7 @@ from tapegraph.reports.work import Work, step_work
 from tapegraph.runtime.arrays import convert_inputs
 from tapegraph.runtime.backend import Replay
 from tapegraph.runtime.executor import Executor
-from tapegraph.runtime.plan import Plan, planner_of
+from tapegraph.runtime.plan import Plan
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 200, 1.5
 
@@ -89,7 +89,7 @@ def measure_plan(
 def _bounds(plan: Plan, roofline: Roofline, works: Sequence[Work], seconds: Sequence[float]) -> dict[int, str]:
     """Steps that share a launch are judged together."""
     bounds: dict[int, str] = {}
-    for group in planner_of(plan.target).launch_groups(plan):
+    for group in plan.launches:
         flops, moved = sum(works[at].fewest_flops for at in group), sum(works[at].bytes for at in group)
         bounds |= dict.fromkeys(group, roofline.bound(flops, moved, sum(seconds[at] for at in group)))
     return bounds

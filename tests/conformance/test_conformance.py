@@ -29,7 +29,8 @@ def targets(device):
     """With guards no memory is shared, so sharing needs a run of its own."""
     target = choose_target(device, threads=2)
     unfused = [replace(target, fuse=False)] if device == "cpu" else []
-    return [target, replace(target, guard_bytes=256), *unfused]
+    # Only a plan that saves memory lets tensors as small as these overwrite each other on CUDA.
+    return [target, replace(target, guard_bytes=256, keeps_copies=device != "cuda"), *unfused]
 
 
 def assert_as_expected(returned, expected_by_name, where):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
-from tapegraph.runtime.cuda.planning.batching import launch_groups
 from tapegraph.runtime.devices import choose_target
 from tapegraph.runtime.plan import make_plan
 from tapegraph.tape import data_of
@@ -141,9 +140,7 @@ def test_counts_take_no_launch_for_each_parameter():
                 tg.cat(used).backward(tape.input("g", (4 * len(used),)))
                 tg.optim.Adam(weights).step()
             data = data_of(tape)
-            counts.append(
-                len(launch_groups(make_plan(data, data.programs["all"], {"batch": 1}, choose_target("cuda"))))
-            )
+            counts.append(len(make_plan(data, data.programs["all"], {"batch": 1}, choose_target("cuda")).launches))
         return counts
 
     assert launches(40) == launches(4)

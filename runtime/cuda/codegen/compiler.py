@@ -4,15 +4,16 @@ import importlib
 import re
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from cuda.bindings import nvjitlink
 
 from tapegraph.opcodes.errors import DeviceError
 from tapegraph.runtime.cache import cached
 from tapegraph.runtime.cuda.codegen.inlining import inline_formulas
+from tapegraph.runtime.cuda.codegen.joining import join_kernels
 from tapegraph.runtime.cuda.probe import software_versions
-from tapegraph.runtime.cuda.specs import Kernel
+from tapegraph.runtime.cuda.specs import JoinedKernel, Kernel
 
 # The first PTX version with all that our kernels use. The assembler may be older than the compiler: once a CUDA 12
 # build of PyTorch has loaded its nvJitLink, that is the one in the process.
@@ -21,14 +22,20 @@ _PTX_VERSION = ".version 8.1"
 _numba_lock = threading.Lock()
 
 
-def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+def cubin(kernel: Kernel | JoinedKernel, capability: tuple[int, int]) -> bytes:
     return _stored((kernel, capability), lambda: assemble(kernel_ptx(kernel), capability))
 
 
-def kernel_ptx(kernel: Kernel) -> str:
+def kernel_ptx(kernel: Kernel | JoinedKernel) -> str:
+    if isinstance(kernel, JoinedKernel):
+        return join_kernels(kernel, [_inlined(member, in_table=True) for member in kernel.members])
+    return _inlined(kernel, in_table=False)
+
+
+def _inlined(kernel: Kernel, in_table: bool) -> str:
     with _numba_lock:
         template = _compiled("template_ptx", kernel.template)
-        return inline_formulas(kernel, template, lambda operation, dtype: _compiled("library_ptx", operation, dtype))
+        return inline_formulas(kernel, template, partial(_compiled, "library_ptx"), in_table)
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> bytes:

@@ -15,33 +15,29 @@ from tapegraph.runtime.cuda.specs import Kernel
 
 _PLACEHOLDER = re.compile(r"// placeholder (\w+) (\d+):(.*)=(.*)")
 _LIBRARY_USE = re.compile(r"// library (\w+) (\S+) = (.*)")
-_ENTRY = re.compile(r"\.visible \.entry (\w+)\((.*?)\s*\)(.*?)\{", re.DOTALL)
+ENTRY = re.compile(r"\.visible \.entry (\w+)\((.*?)\s*\)(.*?)\{", re.DOTALL)
 # A module's tables, prototypes and functions, each from the start of a line.
-_DEFINITION = re.compile(r"^\.global .*?;|^(?:\.visible )?\.func .*?^[;}]", re.DOTALL | re.MULTILINE)
+DEFINITION = re.compile(r"^\.global .*?;|^(?:\.visible )?\.func .*?^[;}]", re.DOTALL | re.MULTILINE)
 
 
-def inline_formulas(kernel: Kernel, template: str, library: Callable[[str, DType], str]) -> str:
-    """``library`` gives the PTX module of one maths function."""
-    entry = _ENTRY.search(template)
+def inline_formulas(kernel: Kernel, template: str, library: Callable[[str, DType], str], in_table: bool) -> str:
+    """``library`` gives the PTX module of one maths function. With ``in_table``, it is a member for ``joining``."""
+    entry = ENTRY.search(template)
     assert entry is not None
     if not kernel.slots:
         return _without_commons(template).replace(entry[1], kernel.name)
-    placeholders = _Placeholders(kernel)
+    placeholders = _Placeholders(kernel, in_table)
     terms = [term for slot in kernel.slots for term in slot.formula.terms]
     modules = [library(*call) for call in dict.fromkeys(term[:2] for term in terms if term.operation in LIBRARY)]
     # Sine and cosine bring the same helpers.
-    definitions = dict.fromkeys(text for module in modules for text in _DEFINITION.findall(module))
+    definitions = dict.fromkeys(text for module in modules for text in DEFINITION.findall(module))
     functions = "\n".join(text for text in definitions if text.startswith(".visible"))
-    own = (
-        ""
-        if placeholders.in_table
-        else f",\n.param .align 8 .b8 arguments[{sum(slot.nbytes for slot in kernel.slots)}]"
-    )
+    own = "" if in_table else f",\n.param .align 8 .b8 arguments[{sum(slot.nbytes for slot in kernel.slots)}]"
     parts = [
         _without_commons(template[: entry.start()]),
         *(text for text in definitions if not text.startswith(".visible")),
         f".visible .entry {entry[1]}({entry[2]}{own}\n){entry[3]}{{",
-        f".reg .u64 %table;\n.reg .s32 %item<{kernel.slots[0].cursors}>;",
+        f".reg .s32 %item<{kernel.slots[0].cursors}>;",
         _LIBRARY_USE.sub(partial(_pasted, functions), _PLACEHOLDER.sub(placeholders.expand, template[entry.end() :])),
     ]
     return "\n".join(parts).replace(entry[1], kernel.name)
@@ -65,19 +61,15 @@ def _pasted(functions: str, use: re.Match[str]) -> str:
 class _Placeholders:
     """Each placeholder reads all of its inputs before it writes an output, as the two may share a register."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-        self.in_table = kernel.template.name == "maps"
+    def __init__(self, kernel: Kernel, in_table: bool) -> None:
+        self._kernel, self._in_table = kernel, in_table
 
     def expand(self, placeholder: re.Match[str]) -> str:
         number = int(placeholder[2])
         slots = self._kernel.slots
-        code = SlotCode(slots[number], sum(slot.nbytes for slot in slots[:number]), self.in_table)
+        code = SlotCode(slots[number], sum(slot.nbytes for slot in slots[:number]), self._in_table)
         getattr(self, placeholder[1])(code, placeholder[3].split(), *placeholder[4].split())
         return str(code)
-
-    def use_table(self, code: SlotCode, _: Sequence[str], address: str) -> None:
-        code.emit(f"cvta.to.global.u64 %table, {address};")
 
     def locate(self, code: SlotCode, outputs: Sequence[str], index: str) -> None:
         cursors = code.starts()[: len(outputs)]

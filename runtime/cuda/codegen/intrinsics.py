@@ -74,12 +74,6 @@ def _placeholder(name: str, slot: Any, result: Any, unused: Sequence[Any], *inpu
 
 
 @_intrinsic
-def use_table(_: Any, address: Any) -> Any:
-    """From here on the slot's arguments are at this address."""
-    return _placeholder("use_table", 0, types.void, [], types.uint64)
-
-
-@_intrinsic
 def locate(_: Any, slot: Any, index: Any) -> Any:
     """The slot's first three cursors at this index of its first walk."""
     return _placeholder("locate", slot, types.UniTuple(types.int32, 3), [slot], types.int32)

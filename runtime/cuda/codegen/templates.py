@@ -22,7 +22,6 @@ from tapegraph.runtime.cuda.codegen.intrinsics import (
     pointer,
     select_item,
     store_vec4,
-    use_table,
 )
 from tapegraph.runtime.cuda.specs import COPIED_BYTES, THREADS, VEC4, WARP
 
@@ -54,14 +53,6 @@ def map_vec4s(vec4s: int) -> None:
     index = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
     if index < vec4s:
         apply_map(index)
-
-
-def map_many(table: int, blocks: Pointer) -> None:
-    """Several maps of one formula. A block's row says where its map's arguments lie, and which vec4s are its own."""
-    offset, first, vec4s, _ = load_vec4(blocks, cuda.blockIdx.x * VEC4)
-    if first + cuda.threadIdx.x < vec4s:
-        use_table(table + offset)
-        apply_map(first + cuda.threadIdx.x)
 
 
 @inline

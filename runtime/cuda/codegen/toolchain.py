@@ -16,7 +16,7 @@ def template_ptx(template: KernelTemplate) -> str:
     """PTX for the oldest GPU that can run the template. The assembler then targets the one at hand."""
     element = None if template.dtype is None else getattr(types, template.dtype.name)
     function = _function(template, element)
-    special = {"table": types.uint64, "blocks": types.CPointer(types.int32), "indices": types.CPointer(types.int64)}
+    special = {"indices": types.CPointer(types.int64)}
     signature = tuple(
         special.get(name) or (types.int32 if parameter.annotation is int else types.CPointer(element))
         for name, parameter in inspect.signature(function).parameters.items()
@@ -34,7 +34,6 @@ def _function(template: KernelTemplate, element: Any) -> Callable[..., None]:
     plain: dict[str, Callable[..., None]] = {
         "copy": templates.copy_two,
         "map": templates.map_vec4s,
-        "maps": templates.map_many,
         "scatter": templates.scatter,
     }
     return plain[template.name]

@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from tapegraph.runtime.cuda.codegen.compiler import cubin
 from tapegraph.runtime.cuda.driver.api import Gpu, call, usable_gpu
-from tapegraph.runtime.cuda.specs import TENSOR_CORE_CAPABILITY, Kernel
+from tapegraph.runtime.cuda.specs import TENSOR_CORE_CAPABILITY, JoinedKernel, Kernel
 from tapegraph.runtime.devices import usable_cores
 
 _contexts: dict[Gpu, "Context"] = {}
@@ -27,7 +27,7 @@ class Context:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._handle = call(cu.cuDevicePrimaryCtxRetain, gpu.handle)
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[Kernel | JoinedKernel, Any] = {}
         self._loading = threading.Lock()
         # Handles that no session is using, by library. Destroying one would synchronise the device, and so
         # invalidate whatever another thread is capturing.
@@ -39,7 +39,7 @@ class Context:
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()
 
-    def load(self, kernels: Iterable[Kernel]) -> None:
+    def load(self, kernels: Iterable[Kernel | JoinedKernel]) -> None:
         """Load the kernels that are not loaded yet, compiling them in parallel."""
         with self._loading:
             missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
@@ -51,15 +51,15 @@ class Context:
                 module = call(cu.cuModuleLoadData, image)
                 self._functions[kernel] = call(cu.cuModuleGetFunction, module, kernel.name.encode())
 
-    def function(self, kernel: Kernel) -> Any:
+    def function(self, kernel: Kernel | JoinedKernel) -> Any:
         if kernel not in self._functions:
             self.load([kernel])
         return self._functions[kernel]
 
-    def _supported(self, kernel: Kernel) -> Kernel:
+    def _supported(self, kernel: Kernel | JoinedKernel) -> Kernel | JoinedKernel:
         """TF32 is allowed, never required: an older GPU runs the same tile in float32."""
         tile = kernel.template.tile
-        if tile is None or self.gpu.capability >= TENSOR_CORE_CAPABILITY:
+        if isinstance(kernel, JoinedKernel) or tile is None or self.gpu.capability >= TENSOR_CORE_CAPABILITY:
             return kernel
         return kernel._replace(template=kernel.template._replace(tile=tile._replace(tensor_cores=False)))
 

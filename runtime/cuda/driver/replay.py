@@ -19,7 +19,7 @@ from tapegraph.runtime.cuda.driver.api import call
 from tapegraph.runtime.cuda.driver.external import ExternalArray
 from tapegraph.runtime.cuda.driver.stream import Stream, Work, allocate_pinned
 from tapegraph.runtime.cuda.libraries.cublas import Cublas, CublasError
-from tapegraph.runtime.cuda.planning.batching import joined_kernel, joined_table, launch_groups
+from tapegraph.runtime.cuda.planning.batching import joined_table, kernel_of
 from tapegraph.runtime.cuda.planning.steps import Launch, LibraryProduct
 from tapegraph.runtime.plan import Plan
 from tapegraph.runtime.plan_memory import PlanMemory
@@ -45,7 +45,7 @@ class _Staging:
 class CudaReplay:
     def __init__(self, plan: Plan, memory: PlanMemory, stream: Stream, cublas: Cublas) -> None:
         self._plan, self._memory, self._stream, self._cublas = plan, memory, stream, cublas
-        self._inputs, self._groups = plan.inputs, launch_groups(plan)
+        self._inputs, self._groups = plan.inputs, plan.launches
         staged = sum(view.buffer.nbytes for view in (*self._inputs, *plan.returned))
         self.nbytes = staged + _STEP_BYTES * (len(plan.steps) + len(plan.packing))
         self._resources = ExitStack()
@@ -81,7 +81,7 @@ class CudaReplay:
         return partial(self._finish, staging)
 
     def timed(self, inputs: Sequence[Array | ExternalArray]) -> list[float]:
-        """Each step's seconds. Steps that share a launch share its time, by their sizes."""
+        """Each step's seconds. Steps that share a launch share its time, by their work."""
         stream, steps = self._stream, self._plan.steps
         with stream.context, ExitStack() as resources:
             staging = self._free[-1] if self._free else self._new_staging()
@@ -98,7 +98,7 @@ class CudaReplay:
             elapsed = [call(cu.cuEventElapsedTime, *pair) / 1000 for pair in pairwise(events)]
         seconds = [0.0] * len(steps)
         for group, total in zip(self._groups, elapsed, strict=True):
-            sizes = [steps[position].writes[0].nbytes for position in group]
+            sizes = [steps[position].operations for position in group]
             for position, size in zip(group, sizes, strict=True):
                 seconds[position] = total * size / sum(sizes)
         return seconds
@@ -123,8 +123,7 @@ class CudaReplay:
         """The work of each group."""
         stream = self._stream
         groups = [[self._plan.steps[position] for position in group] for group in self._groups]
-        firsts = [(first, others) for first, *others in groups if isinstance(first, Launch)]
-        stream.context.load(joined_kernel(first) if others else first.code for first, others in firsts)
+        stream.context.load(kernel_of(group) for group in groups if isinstance(group[0], Launch))
         return [[self._bind_joined(group)] if len(group) > 1 else self._bind_one(group[0]) for group in groups]
 
     def _bind_one(self, step: Launch | LibraryProduct) -> list[Work]:
@@ -135,11 +134,11 @@ class CudaReplay:
         return [self._stream.bind(launch, self._memory.address) for launch in step.fallback]
 
     def _bind_joined(self, launches: Sequence[Launch]) -> Work:
-        words, blocks = joined_table(launches, self._memory.address)
+        words, blocks = joined_table(launches, self._memory.address), sum(launch.blocks for launch in launches)
         table = self._stream.allocate(words.nbytes)
         self._resources.callback(table.free)
         table.write(words)
-        return self._stream.launcher(joined_kernel(launches[0]), (blocks, 1), [table.address] * 2)
+        return self._stream.launcher(kernel_of(launches), (blocks, 1), [table.address])
 
     def _new_staging(self) -> _Staging:
         views = [*self._inputs, *self._plan.returned]

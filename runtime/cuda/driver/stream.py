@@ -12,13 +12,12 @@ from cuda.bindings import driver as cu
 
 from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.errors import DeviceError
-from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.opcodes.sizes import ceil_div
 from tapegraph.runtime.cuda.driver.api import CaptureInvalidatedError, call
 from tapegraph.runtime.cuda.driver.context import Context
 from tapegraph.runtime.cuda.planning.arguments import Locate
 from tapegraph.runtime.cuda.planning.steps import Launch
-from tapegraph.runtime.cuda.specs import COPIED_BYTES, COPY, MAX_KERNEL_COPY_BYTES, THREADS, Kernel
+from tapegraph.runtime.cuda.specs import COPIED_BYTES, COPY, MAX_KERNEL_COPY_BYTES, THREADS, JoinedKernel, Kernel
 
 # A function that puts work on the stream and does nothing else, so that it can be captured.
 Work: TypeAlias = Callable[[], object]
@@ -86,7 +85,9 @@ class Stream:
             works.append(self.launcher(COPY, grid, [*two[0], *two[-1]]))
         return works
 
-    def launcher(self, kernel: Kernel, grid: tuple[int, int], scalars: Sequence[int], packed: bytes = b"") -> Work:
+    def launcher(
+        self, kernel: Kernel | JoinedKernel, grid: tuple[int, int], scalars: Sequence[int], packed: bytes = b""
+    ) -> Work:
         function, threads = self.context.function(kernel), kernel.template.threads
         # The driver reads as many bytes as each parameter has, so a little-endian cell suits any width.
         cells = np.concatenate([np.array(scalars, np.int64), np.frombuffer(packed, np.int64)])
@@ -98,9 +99,7 @@ class Stream:
         return launch
 
     def bind(self, launch: Launch, locate: Locate) -> Work:
-        scalars = [locate(value) if isinstance(value, Buffer) else value for value in launch.scalars]
-        packed = b"".join(arguments.pack(locate) for arguments in launch.arguments)
-        return self.launcher(launch.code, launch.grid, scalars, packed)
+        return self.launcher(launch.code, launch.grid, *launch.located(locate))
 
     def capture(self, works: Sequence[Work]) -> Any:
         """One executable graph. Its arguments are frozen, so whatever varies must lie in memory.

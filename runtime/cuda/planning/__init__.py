@@ -1,13 +1,14 @@
 """Turns primitives into kernel launches: which kernel, on what grid, with what arguments.
 
-``selection`` goes through the nodes, and hands each to the module for its kind. Nothing here imports the driver or a
-compiler, so a plan for CUDA can be made on any machine.
+``selection`` goes through the nodes, and hands each to the module for its kind, and ``scheduling`` joins the steps
+into launches. Nothing here imports the driver or a compiler, so a plan for CUDA can be made on any machine.
 """
 
 from tapegraph.opcodes.limits import GPU_BYTES
-from tapegraph.runtime.cuda.planning.batching import launch_groups, table_bytes
+from tapegraph.runtime.cuda.planning.batching import table_bytes
+from tapegraph.runtime.cuda.planning.scheduling import schedule
 from tapegraph.runtime.cuda.planning.selection import select_steps
-from tapegraph.runtime.cuda.planning.steps import step_cycles
+from tapegraph.runtime.cuda.planning.steps import LAUNCH_CYCLES, step_cycles
 from tapegraph.runtime.plan import Planner
 
 # A map takes a launch for every 2**31 elements, hence the limit.
@@ -17,5 +18,7 @@ PLANNER = Planner(
     packs_weights=True,
     largest_buffer=GPU_BYTES,
     argument_bytes=table_bytes,
-    launch_groups=launch_groups,
+    schedule=schedule,
+    launch_cycles=LAUNCH_CYCLES,
+    smallest_in_place=2**17,
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
 from tapegraph.opcodes.primitives.formula import Map
@@ -13,6 +13,7 @@ from tapegraph.opcodes.sizes import ceil_div
 from tapegraph.runtime.cuda.planning.arguments import (
     INDEX_LIMIT,
     Arguments,
+    Locate,
     by_stride,
     formula_arguments,
     narrowed,
@@ -24,7 +25,7 @@ from tapegraph.runtime.cuda.specs import THREADS, VEC4, Kernel, KernelTemplate
 # The number is fixed and not the device's, so that every GPU adds in the same order.
 BUSY_THREADS = 2**17
 # An H100's, roughly: the cycles of a launch in a graph, and its instructions and bytes of memory in a cycle.
-_LAUNCH_CYCLES, _OPERATIONS_PER_CYCLE, _BYTES_PER_CYCLE = 3000, 132 * 128, 1700
+LAUNCH_CYCLES, _OPERATIONS_PER_CYCLE, _BYTES_PER_CYCLE = 3000, 132 * 128, 1700
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,17 @@ class Launch:
         return self.template.name == "map"
 
     @property
+    def blocks(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @cached_property
     def code(self) -> Kernel:
         return Kernel(self.template, tuple(each.slot for each in self.arguments), self.combine)
+
+    def located(self, locate: Locate) -> tuple[list[int], bytes]:
+        """The scalars, and the slots' arguments, with each buffer's address."""
+        scalars = [locate(value) if isinstance(value, Buffer) else value for value in self.scalars]
+        return scalars, b"".join(each.pack(locate) for each in self.arguments)
 
     def repeated(self, renaming: Renaming, commands: tuple[int, ...]) -> "Launch":
         reads, writes, scalars = renamed((self.reads, self.writes, self.scalars), renaming)
@@ -111,7 +121,7 @@ def step_cycles(steps: Sequence[Step]) -> Iterator[float]:
     for step in steps:
         # A step may use only a part of a buffer, and moves at most one float for each instruction.
         moved = min(sum(buffer.nbytes for buffer in {*step.reads, *step.writes}), 4 * step.operations)
-        yield _LAUNCH_CYCLES + max(step.operations / _OPERATIONS_PER_CYCLE, moved / _BYTES_PER_CYCLE)
+        yield max(step.operations / _OPERATIONS_PER_CYCLE, moved / _BYTES_PER_CYCLE)
 
 
 def map_launches(source: Map, commands: tuple[int, ...], name: str = "map") -> Iterator[Launch]:

@@ -11,9 +11,9 @@ import pytest
 import tapegraph as tg
 from benchmarks.contenders import Work, record
 from tapegraph.opcodes.dtypes import FLOAT64
-from tapegraph.runtime.cuda.planning.batching import joined_kernel, launch_groups
+from tapegraph.runtime.cuda.planning.batching import kernel_of
 from tapegraph.runtime.cuda.planning.steps import LibraryProduct
-from tapegraph.runtime.cuda.specs import COPY
+from tapegraph.runtime.cuda.specs import COPY, JoinedKernel
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.plan import make_plan
 from tapegraph.self_test.trials import TRIALS
@@ -39,11 +39,15 @@ def kernels_of(tape, batch=1, allow_tf32=False):
     data, kernels = data_of(tape), set()
     for program in data.programs.values():
         plan = make_plan(data, program, {"batch": batch}, Target("cuda", allow_tf32=allow_tf32))
-        for first, *others in launch_groups(plan):
-            step = plan.steps[first]
-            launches = step.fallback if isinstance(step, LibraryProduct) else [step]
-            kernels.update(joined_kernel(launch) if others else launch.code for launch in launches)
+        for group in plan.launches:
+            steps = [plan.steps[position] for position in group]
+            launches = [[each] for each in steps[0].fallback] if isinstance(steps[0], LibraryProduct) else [steps]
+            kernels.update(map(kernel_of, launches))
     return kernels
+
+
+def members(kernel):
+    return kernel.members if isinstance(kernel, JoinedKernel) else (kernel,)
 
 
 @cache
@@ -55,13 +59,13 @@ def all_kernels():
 
 def faults(kernel, module):
     """What is correct but slow."""
-    terms = [term for slot in kernel.slots for term in slot.formula.terms]
+    terms = [term for member in members(kernel) for slot in member.slots for term in slot.formula.terms]
     # An int64 quotient that a formula asks for divides in 64 bits only for values that 32 cannot hold.
     statements = [statement for statement in module.program.statements if not statement.startswith("@%wide ")]
     opcodes = {word for statement in statements for word in statement.split()[:2]}
     # The maths library reduces a huge angle with float64 and a local array, on a path that others skip.
     has_angles = any(term.operation in ("sin", "cos") for term in terms)
-    float64 = FLOAT64 in {kernel.template.dtype, *(term.dtype for term in terms)}
+    float64 = FLOAT64 in {*(member.template.dtype for member in members(kernel)), *(term.dtype for term in terms)}
     checks = {
         "float64": not (float64 or has_angles) and any(".f64" in opcode for opcode in opcodes),
         "64-bit division": bool(opcodes & {"div.s64", "div.u64", "rem.s64", "rem.u64"}),
@@ -79,7 +83,7 @@ def test_every_kernel_assembles_with_no_float64_wide_division_or_spills(capabili
         assert module.architecture == 10 * capability[0]
         found.update(dict.fromkeys(faults(kernel, module), kernel))
     assert found == {}
-    assert {kernel.template.name for kernel in all_kernels()} == {"copy", "map", "maps", "reduce", "scatter", "product"}
+    assert {kernel.template.name for kernel in all_kernels()} == {"copy", "map", "reduce", "scatter", "product"}
 
 
 def test_a_product_s_loop_holds_at_least_four_levels_of_its_sums():

@@ -92,7 +92,7 @@ def test_a_pass_is_remembered_for_that_gpu_driver_and_version(new_gpu, monkeypat
         ("reduce", "add.rn.f32", "sub.rn.f32", r"reduce \(reduction\)"),
         ("scatter", "add.rn.f32", "sub.rn.f32", r"reduce or scatter \(scatter\)"),
         ("product", "add.rn.f32", "sub.rn.f32", r"map or conv \(convolution\)"),
-        ("maps", "div.rn.f32", "mul.rn.f32", r"map \(maps joined in an update\)"),
+        ("joined", "div.rn.f32", "mul.rn.f32", r"map \(maps joined in an update\)"),
         ("product", None, None, r"matmul \(matrix product\).*ILLEGAL_ADDRESS"),
     ],
 )

@@ -48,9 +48,9 @@ def test_a_replay_is_one_graph_launch_and_the_optimizer_one_kernel(stand_in):
         calls = {name: count for name, count in stand_in.calls.items() if not name.startswith("cuCtx")}
         plan, _ = executor_of(session).prepare(data_of(classifier()).programs["train"], [(8, 1, 6, 6), (8,)])
     assert calls == {"cuGraphLaunch": 1, "cuEventRecord": 1, "cuEventSynchronize": 1}
-    assert stand_in.launched.count("tapegraph_maps") == 1
+    assert (stand_in.launched[-2], len(plan.launches[-1])) == ("tapegraph_joined", 6)
     assert stand_in.launched.count("tapegraph_copy") == 2
-    assert len(stand_in.launched) == len(plan.steps) - 5 + 2
+    assert len(stand_in.launched) == len(plan.launches) + 2
 
 
 @pytest.mark.parametrize("count", [1, 15, 16, 17, 4096 + 7, MAX_KERNEL_COPY_BYTES, MAX_KERNEL_COPY_BYTES + 1])
