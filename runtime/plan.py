@@ -109,6 +109,8 @@ class Planner(NamedTuple):
     largest_buffer: Limit | None = None
     # The device memory that a bound plan takes for its steps' arguments.
     argument_bytes: Callable[[Plan], int] = lambda plan: 0
+    # Joins nodes that one kernel can run together, given the buffers that share another's memory.
+    join_nodes: Callable[[list[Node], Mapping[Buffer, Buffer]], list[Node]] = lambda nodes, owners: nodes
     # If steps can share a launch: the positions of those that each launch runs, in the order to run them.
     schedule: Callable[[Sequence[Any], Graph, Target], Sequence[Sequence[int]]] | None = None
     # What a launch costs besides the cycles of its steps.
@@ -188,6 +190,7 @@ def plan_graph(graph: Graph, target: Target) -> Plan:
         if largest > max(limit.default, limit.value):
             raise limit.refusal(f"out of memory: program {graph.program!r} has a tensor of {largest:,} bytes")
     nodes = [node for node in graph.nodes if not is_redundant(node, graph)]
+    nodes = planner.join_nodes(nodes, graph.owners)
     selected, shared = planner.select_steps(nodes, target), {*graph.owners, *graph.owners.values()}
     packed = constant_buffers(selected, graph.roots | shared) if _packs(target) else set()
     packing = [step for step in selected if not packed.isdisjoint(step.writes)]

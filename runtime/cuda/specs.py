@@ -24,6 +24,9 @@ THREADS = 256
 PRODUCT_THREADS = 128
 # Blocks of a product that share a multiprocessor, so that one computes while another waits.
 PRODUCT_BLOCKS = 3
+# The running totals that each template of a reduction keeps for a result. Those of "moments" are the sum, the sum of
+# squared deviations from the mean, the count, and the mean less any one number.
+TOTALS = {"reduce": 1, "sums": 2, "moments": 4}
 NO_FORMULA = Formula((), ())
 # The oldest GPUs that the CUDA 13 toolchain serves, and the first with TF32.
 OLDEST_CAPABILITY = (7, 5)
@@ -45,7 +48,7 @@ LARGE_TILE = Tile(128, 64, 16)
 
 
 class KernelTemplate(NamedTuple):
-    """``name`` is one of "copy", "map", "reduce", "scatter" and "product"."""
+    """``name`` is one of "copy", "map", "scatter" and "product", or a reduction's in ``TOTALS``."""
 
     name: str
     dtype: DType | None = None

@@ -15,6 +15,7 @@ from tapegraph.ops.activations import gelu, softplus, tanh
 from tapegraph.ops.functions import cos, log, sin, sqrt
 from tapegraph.ops.lookups import embedding
 from tapegraph.ops.losses import cross_entropy
+from tapegraph.ops.normalization import batch_norm
 from tapegraph.ops.products import linear
 from tapegraph.ops.randomness import dropout
 from tapegraph.ops.spatial.convolution import conv2d, conv_transpose2d
@@ -116,6 +117,12 @@ def _three_passes(channels: int, filters: int, groups: int, make: Operands) -> l
     return [result, image_gradient, weight.grad]
 
 
+def _batch_norm(make: Operands) -> list[Tensor]:
+    x, weight, bias = make.parameter(4500, 6), make.parameter(6), make.parameter(6)
+    result = batch_norm(x, None, None, weight, bias, True)
+    return [result, make.gradient(result, x)]
+
+
 def _updates(make: Operands) -> list[Tensor]:
     weights = [make.parameter(count) for count in (5, 1100, 33)]
     for weight in weights:
@@ -152,6 +159,7 @@ SELF_TEST = (
 TRIALS = (
     *SELF_TEST,
     Trial("long reduction", lambda make: [make.input(3, 70_000).sum(1)]),
+    Trial("batch norm", _batch_norm),
     Trial("long product", partial(_product, 9, 20_000, 40)),
     Trial("scatter in place", _replaced_rows),
     Trial("dot product", partial(_product, 1, 300, 1)),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
+from tapegraph.runtime.cuda import planning as cuda_planning
 from tapegraph.runtime.devices import choose_target
 from tests.conformance import cases
 from tests.conformance.case import TOLERANCE, Formula
@@ -21,6 +22,12 @@ FORMULAS = [case for case in CASES if isinstance(case, Formula)]
 FIXED_CASES = [case.instances[0] if isinstance(case, Formula) else case for case in CASES]
 
 
+@pytest.fixture(autouse=True)
+def _small_tensors_overwrite_each_other(monkeypatch):
+    """As large ones do on CUDA. That is the harder case for a kernel."""
+    monkeypatch.setattr(cuda_planning, "PLANNER", cuda_planning.PLANNER._replace(smallest_in_place=0))
+
+
 def case_name(case):
     return case.name
 
@@ -29,8 +36,7 @@ def targets(device):
     """With guards no memory is shared, so sharing needs a run of its own."""
     target = choose_target(device, threads=2)
     unfused = [replace(target, fuse=False)] if device == "cpu" else []
-    # Only a plan that saves memory lets tensors as small as these overwrite each other on CUDA.
-    return [target, replace(target, guard_bytes=256, keeps_copies=device != "cuda"), *unfused]
+    return [target, replace(target, guard_bytes=256), *unfused]
 
 
 def assert_as_expected(returned, expected_by_name, where):

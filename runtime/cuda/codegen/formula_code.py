@@ -159,6 +159,8 @@ class Vec4Code:
             return [self._code.value(kind, f"mov.{kind}", offset) for offset in self._offsets(term.slot)]
         if term.operation != "core":
             return []
+        # A reduction with several totals gives a vec4 of each, and the term's slot says which it takes.
+        core = core[VEC4 * term.slot :]
         vec4 = [self._code.value(kind, f"mov.{kind}", core[0])]
         for lane in range(1, VEC4):
             vec4.append(self._code.value(kind, f"selp.{kind}", core[lane], vec4[-1], self.exists(lane)))

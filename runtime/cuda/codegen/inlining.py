@@ -6,12 +6,13 @@ Numba takes seconds for a template. This way a new formula costs only the assemb
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 
-from tapegraph.opcodes.dtypes import BOOL, DType
-from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.dtypes import DType
 from tapegraph.runtime.cuda.codegen.formula_code import Scope, SlotCode, Vec4Code
 from tapegraph.runtime.cuda.codegen.operations import KINDS, LIBRARY, immediate
-from tapegraph.runtime.cuda.specs import Kernel
+from tapegraph.runtime.cuda.codegen.totals import combined, merged
+from tapegraph.runtime.cuda.specs import VEC4, Kernel
 
 _PLACEHOLDER = re.compile(r"// placeholder (\w+) (\d+):(.*)=(.*)")
 _LIBRARY_USE = re.compile(r"// library (\w+) (\S+) = (.*)")
@@ -90,9 +91,8 @@ class _Placeholders:
         self.identity(code, outputs)
         code.skip_outside_bounds(cursors, "$outside")
         vec4 = Vec4Code(code, cursors)
-        (values,) = vec4.evaluate()
-        for lane, (output, value) in enumerate(zip(outputs, values, strict=True)):
-            code.emit(f"@{vec4.exists(lane)} mov.{KINDS[self._dtype]} {output}, {value};")
+        for cell, (output, value) in enumerate(zip(outputs, chain(*vec4.evaluate()), strict=True)):
+            code.emit(f"@{vec4.exists(cell % VEC4)} mov.{KINDS[self._dtype]} {output}, {value};")
         code.emit("$outside:")
 
     def apply_epilogue(self, code: SlotCode, _: Sequence[str], index: str, *core: str) -> None:
@@ -107,16 +107,17 @@ class _Placeholders:
         code.move(KINDS[self._dtype], outputs, [value] * len(outputs))
 
     def combine(self, code: Scope, outputs: Sequence[str], a: str, b: str) -> None:
-        dtype = self._dtype
-        if self._kernel.combine is ReduceOp.SUM:
-            combined = code.apply("add", dtype, [a, b], dtype)
-        elif self._kernel.combine is ReduceOp.LAST:
-            combined = b
-        else:
-            wins = code.apply("lt", BOOL, [b, a] if self._kernel.combine is ReduceOp.MAX else [a, b], dtype)
-            wins = code.apply("or", BOOL, [wins, code.apply("ne", BOOL, [a, a], dtype)], BOOL)
-            combined = code.apply("where", dtype, [wins, a, b], dtype)
-        code.move(KINDS[dtype], outputs, [combined])
+        code.move(KINDS[self._dtype], outputs, [combined(code, self._kernel.combine, self._dtype, a, b)])
+
+    def merge(self, code: Scope, outputs: Sequence[str], *both: str) -> None:
+        a, b = both[: len(outputs)], both[len(outputs) :]
+        lanes = [merged(code, self._kernel, a[lane::VEC4], b[lane::VEC4]) for lane in range(VEC4)]
+        code.move(KINDS[self._dtype], outputs, list(chain(*zip(*lanes, strict=True))))
+
+    def fold(self, code: Scope, outputs: Sequence[str], *totals: str) -> None:
+        halves = [merged(code, self._kernel, totals[lane::VEC4], totals[lane + 1 :: VEC4]) for lane in (0, 2)]
+        whole = merged(code, self._kernel, *halves)
+        code.move(KINDS[self._dtype], outputs, [total for total in whole for _ in range(VEC4)])
 
     @property
     def _dtype(self) -> DType:

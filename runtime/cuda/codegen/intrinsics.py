@@ -93,8 +93,8 @@ def select_item(_: Any, index: Any) -> Any:
 
 @_intrinsic
 def evaluate(_: Any, like: Any, index: Any) -> Any:
-    """The first slot's formula on a vec4, at this index of its second walk. Missing cells get the identity."""
-    return _placeholder("evaluate", 0, types.UniTuple(like.dtype, 4), [like], types.int32)
+    """The first slot's formula at this index of its second walk: a vec4 a result. Missing cells get the identity."""
+    return _placeholder("evaluate", 0, like, [like], types.int32)
 
 
 @_intrinsic
@@ -120,6 +120,42 @@ def combine(_: Any, a: Any, b: Any) -> Any:
 
 
 @_intrinsic
+def identities(_: Any, like: Any) -> Any:
+    """A reduction's totals before their first term."""
+    return _placeholder("identity", 0, like, [like])
+
+
+@_intrinsic
+def merge(_: Any, a: Any, b: Any) -> Any:
+    """The totals of the terms of both."""
+    return _placeholder("merge", 0, a, [], a, a)
+
+
+@_intrinsic
+def fold(_: Any, totals: Any) -> Any:
+    """The totals of all four lanes' terms, in every lane."""
+    return _placeholder("fold", 0, totals, [], totals)
+
+
+@_intrinsic
+def exchange(_: Any, values: Any, distance: Any) -> Any:
+    """The tuple of the lane whose number differs by an exclusive or with ``distance``. The whole warp takes part."""
+    words = ir.VectorType(_I32, values.dtype.bitwidth // 32)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
+        text, received = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", []
+        for value in _flat(builder, arguments[:1]):
+            halves = builder.bitcast(value, words)
+            for index in map(_I32, range(words.count)):
+                given = builder.extract_element(halves, index), arguments[1]
+                halves = builder.insert_element(halves, _assembly(builder, text, [_I32], given, "convergent")[0], index)
+            received.append(builder.bitcast(halves, value.type))
+        return context.make_tuple(builder, values, received)
+
+    return values(values, types.int32), generate
+
+
+@_intrinsic
 def pointer(_: Any, array: Any) -> Any:
     """An array's raw pointer. Indexing it is one instruction, as it is not tested for a negative index."""
 
@@ -138,37 +174,48 @@ def as_words(_: Any, base: Any) -> Any:
 
 
 def _vectors(context: Any, builder: Any, kind: Any, base: Any, index: Any) -> list[Any]:
-    """Pointers to the 128-bit pieces of the vec4 at ``base[index]``."""
+    """Pointers to the 128-bit pieces of a tuple of this kind at ``base[index]``."""
     width = 128 // kind.dtype.bitwidth
     vector = ir.VectorType(context.get_value_type(kind.dtype), width)
     first = builder.bitcast(builder.gep(base, [index], inbounds=True), vector.as_pointer())
-    return [builder.gep(first, [_I32(piece)], inbounds=True) for piece in range(4 // width)]
+    return [builder.gep(first, [_I32(piece)], inbounds=True) for piece in range(kind.count // width)]
 
 
 @_intrinsic
 def load_vec4(_: Any, base: Any, index: Any) -> Any:
     """``base[index : index + 4]``, whose address must be a multiple of 16."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
-        pieces = [builder.load(address, align=16) for address in _vectors(context, builder, base, *arguments)]
-        items = [builder.extract_element(piece, _I32(i)) for piece in pieces for i in range(piece.type.count)]
-        return context.make_tuple(builder, signature.return_type, items)
+    return types.UniTuple(base.dtype, 4)(base, types.int64), _load
 
-    return types.UniTuple(base.dtype, 4)(base, types.int64), generate
+
+@_intrinsic
+def load_like(_: Any, like: Any, base: Any, index: Any) -> Any:
+    """As many vec4s as the tuple ``like`` holds."""
+    return like(like, base, types.int64), _load
+
+
+def _load(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
+    addresses = _vectors(context, builder, signature.return_type, *arguments[-2:])
+    pieces = [builder.load(address, align=16) for address in addresses]
+    items = [builder.extract_element(piece, _I32(i)) for piece in pieces for i in range(piece.type.count)]
+    return context.make_tuple(builder, signature.return_type, items)
 
 
 @_intrinsic
 def store_vec4(_: Any, base: Any, index: Any, vec4: Any) -> Any:
+    """Store a tuple of one vec4 or of several."""
+    kind = types.UniTuple(base.dtype, vec4.count)
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
         items = iter(_flat(builder, arguments[2:]))
-        for address in _vectors(context, builder, base, *arguments[:2]):
+        for address in _vectors(context, builder, kind, *arguments[:2]):
             piece = ir.Constant(address.type.pointee, ir.Undefined)
             for i in range(piece.type.count):
                 piece = builder.insert_element(piece, next(items), _I32(i))
             builder.store(piece, address, align=16)
         return context.get_dummy_value()
 
-    return types.void(base, types.int64, types.UniTuple(base.dtype, 4)), generate
+    return types.void(base, types.int64, kind), generate
 
 
 @_intrinsic

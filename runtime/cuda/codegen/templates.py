@@ -7,7 +7,6 @@ from numpy import int32
 
 from tapegraph.runtime.cuda.codegen.intrinsics import (
     Pointer,
-    Vec4,
     apply_epilogue,
     apply_map,
     as_words,
@@ -15,17 +14,20 @@ from tapegraph.runtime.cuda.codegen.intrinsics import (
     cuda,
     divmod32,
     evaluate,
+    exchange,
+    fold,
+    identities,
     identity,
     inline,
+    load_like,
     load_vec4,
     locate,
+    merge,
     pointer,
     select_item,
     store_vec4,
 )
 from tapegraph.runtime.cuda.specs import COPIED_BYTES, THREADS, VEC4, WARP
-
-ALL_LANES = 0xFFFFFFFF
 
 
 @inline
@@ -55,23 +57,10 @@ def map_vec4s(vec4s: int) -> None:
         apply_map(index)
 
 
-@inline
-def _combine_vec4s(a: Vec4, b: Vec4) -> Vec4:
-    return combine(a[0], b[0]), combine(a[1], b[1]), combine(a[2], b[2]), combine(a[3], b[3])
-
-
-@inline
-def _exchange(vec4: Vec4, distance: Any) -> Vec4:
-    return (
-        cuda.shfl_xor_sync(ALL_LANES, vec4[0], distance),
-        cuda.shfl_xor_sync(ALL_LANES, vec4[1], distance),
-        cuda.shfl_xor_sync(ALL_LANES, vec4[2], distance),
-        cuda.shfl_xor_sync(ALL_LANES, vec4[3], distance),
-    )
-
-
-def make_reduce(element: Any) -> Callable[..., None]:
-    shared_cells = THREADS * VEC4
+def make_reduce(element: Any, totals: int) -> Callable[..., None]:
+    """A thread holds a vec4 of each total, all in one tuple."""
+    cells = totals * VEC4
+    shared_cells, like = THREADS * cells, (element(0),) * cells
 
     def reduce(
         items: int,
@@ -92,39 +81,33 @@ def make_reduce(element: Any) -> Callable[..., None]:
         lane = (thread >> lane_shift) & ((1 << lane_bits) - 1)
         item = cuda.blockIdx.x * (THREADS >> lane_bits)
         item += (thread & ((1 << lane_shift) - 1)) + (thread >> (lane_shift + lane_bits) << lane_shift)
-        nothing = identity(partials)
-        total = nothing, nothing, nothing, nothing
+        total = identities(like)
         if item < items:
             select_item(item)
             index = cuda.blockIdx.y * span + lane
             end = min(depth, (cuda.blockIdx.y + 1) * span)
             while index < end:
-                vec4 = (
-                    load_vec4(partials, (index * items + item) * VEC4) if from_partials else evaluate(partials, index)
-                )
-                total = _combine_vec4s(total, vec4)
+                at = (index * items + item) * cells
+                total = merge(total, load_like(like, partials, at) if from_partials else evaluate(like, index))
                 index += 1 << lane_bits
 
         distance, width = int32(1 << lane_shift), int32(1 << (lane_shift + lane_bits))
         while distance < min(width, int32(WARP)):
-            total = _combine_vec4s(total, _exchange(total, distance))
+            total = merge(total, exchange(total, distance))
             distance = int32(distance * 2)
         if distance < width:
-            store_vec4(exchanged, thread * VEC4, total)
+            store_vec4(exchanged, thread * cells, total)
             cuda.syncthreads()
             other = distance
             while (lane == 0) & (other < width):
-                total = _combine_vec4s(total, load_vec4(exchanged, (thread + other) * VEC4))
+                total = merge(total, load_like(like, exchanged, (thread + other) * cells))
                 other = int32(other + distance)
 
         if (lane == 0) & (item < items):
             if cuda.gridDim.y > 1:
-                store_vec4(partials, (cuda.blockIdx.y * items + item) * VEC4, total)
+                store_vec4(partials, (cuda.blockIdx.y * items + item) * cells, total)
             else:
-                if along_depth:
-                    folded = combine(combine(total[0], total[1]), combine(total[2], total[3]))
-                    total = folded, folded, folded, folded
-                apply_epilogue(1, item, total)
+                apply_epilogue(1, item, fold(total) if along_depth else total)
 
     return reduce
 

@@ -9,7 +9,7 @@ from tapegraph.runtime.cuda.codegen import templates
 from tapegraph.runtime.cuda.codegen.intrinsics import cuda, types
 from tapegraph.runtime.cuda.codegen.operations import library_name
 from tapegraph.runtime.cuda.codegen.product_template import make_product
-from tapegraph.runtime.cuda.specs import OLDEST_CAPABILITY, TENSOR_CORE_CAPABILITY, KernelTemplate
+from tapegraph.runtime.cuda.specs import OLDEST_CAPABILITY, TENSOR_CORE_CAPABILITY, TOTALS, KernelTemplate
 
 
 def template_ptx(template: KernelTemplate) -> str:
@@ -29,8 +29,8 @@ def template_ptx(template: KernelTemplate) -> str:
 def _function(template: KernelTemplate, element: Any) -> Callable[..., None]:
     if template.tile is not None:
         return make_product(template.tile, element)
-    if template.name == "reduce":
-        return templates.make_reduce(element)
+    if template.name in TOTALS:
+        return templates.make_reduce(element, TOTALS[template.name])
     plain: dict[str, Callable[..., None]] = {
         "copy": templates.copy_two,
         "map": templates.map_vec4s,

@@ -6,6 +6,7 @@ into launches. Nothing here imports the driver or a compiler, so a plan for CUDA
 
 from tapegraph.opcodes.limits import GPU_BYTES
 from tapegraph.runtime.cuda.planning.batching import table_bytes
+from tapegraph.runtime.cuda.planning.pairs import pair_reductions
 from tapegraph.runtime.cuda.planning.scheduling import schedule
 from tapegraph.runtime.cuda.planning.selection import select_steps
 from tapegraph.runtime.cuda.planning.steps import LAUNCH_CYCLES, step_cycles
@@ -18,6 +19,7 @@ PLANNER = Planner(
     packs_weights=True,
     largest_buffer=GPU_BYTES,
     argument_bytes=table_bytes,
+    join_nodes=pair_reductions,
     schedule=schedule,
     launch_cycles=LAUNCH_CYCLES,
     smallest_in_place=2**17,

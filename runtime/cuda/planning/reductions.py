@@ -18,7 +18,7 @@ from tapegraph.runtime.cuda.planning.arguments import (
     walk_along,
 )
 from tapegraph.runtime.cuda.planning.steps import BUSY_THREADS, Launch
-from tapegraph.runtime.cuda.specs import THREADS, VEC4, WARP, KernelTemplate
+from tapegraph.runtime.cuda.specs import THREADS, TOTALS, VEC4, WARP, KernelTemplate
 from tapegraph.runtime.implicit_gemm import Bound
 
 # A second pass costs a launch, which pays once it spares each thread this many iterations.
@@ -30,8 +30,14 @@ MAX_SCATTER_PARTS = 1024
 
 
 def reduce_launches(
-    core: Reduce, epilogue: Map, commands: tuple[int, ...], name: str = "reduce", bounds: tuple[Bound, ...] = ()
+    core: Reduce,
+    epilogue: Map,
+    commands: tuple[int, ...],
+    name: str = "reduce",
+    bounds: tuple[Bound, ...] = (),
+    template: str = "reduce",
 ) -> list[Launch]:
+    """The source has a result for each of the template's totals."""
     source, results, along_depth = _arguments(core.source, epilogue, bounds)
     items, depth = source.count(0), source.count(1)
     dtype = core.source.result_dtypes[0]
@@ -45,7 +51,7 @@ def reduce_launches(
             commands,
             [*core.reads, *epilogue.reads],
             epilogue.writes,
-            KernelTemplate("reduce", dtype),
+            KernelTemplate(template, dtype),
             (ceil_div(items, 1 << item_bits), splits),
             (*scalars, along_depth, from_partials, partials),
             (source, results),
@@ -59,7 +65,7 @@ def reduce_launches(
     if splits < 2:
         return [launch(depth, 1, 0, False)]
     # Both passes are the same kernel, so a batch that grows into two compiles nothing.
-    partials = Buffer(dtype, splits * items * VEC4)
+    partials = Buffer(dtype, splits * items * VEC4 * TOTALS[template])
     return [
         replace(launch(depth, splits, partials, False), reads=core.reads, writes=[partials]),
         replace(launch(splits, 1, partials, True), reads=[partials, *epilogue.reads]),

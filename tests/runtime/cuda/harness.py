@@ -7,6 +7,7 @@ import numpy as np
 import tapegraph as tg
 from tapegraph.opcodes.primitives.builder import Builder
 from tapegraph.opcodes.primitives.view import allocate
+from tapegraph.runtime.cuda.planning.pairs import pair_reductions
 from tapegraph.runtime.cuda.planning.selection import select_steps
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.reference.primitives import run_node
@@ -32,7 +33,7 @@ class Bench(Builder):
         return view
 
     def steps(self, allow_tf32=False):
-        return select_steps(self.nodes, Target("cuda", allow_tf32=allow_tf32))
+        return select_steps(pair_reductions(self.nodes, {}), Target("cuda", allow_tf32=allow_tf32))
 
     def run(self, allow_tf32=False):
         """What CUDA and the reference device made of each buffer that the nodes write."""

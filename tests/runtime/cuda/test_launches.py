@@ -34,9 +34,11 @@ def test_a_step_keeps_to_its_budget_and_the_report_shows_the_count(work):
     assert reported == len(plan_of(tape, work.batch).launches) <= BUDGETS[work]
 
 
-def test_training_packs_all_weights_in_one_launch_and_adds_all_their_gradients_parts_in_one():
+def test_training_packs_all_weights_in_one_launch_and_joins_the_sums_of_their_gradients():
     plan = plan_of(record(Work("ResNet-18", 64, "SGD")), 64)
-    assert [len(launches_with(plan, kernel)) for kernel in ("pack_weights", "conv_weight_sum")] == [1, 1]
+    assert len(launches_with(plan, "pack_weights")) == 1
+    # The parts of the last layers' gradients are large, and are made while most activations are alive.
+    assert len(launches_with(plan, "conv_weight_sum")) <= 2
 
 
 def clipped(sizes):
@@ -83,7 +85,7 @@ def test_steps_that_wait_for_a_launch_keep_their_inputs(cuda):
 def test_steps_do_not_wait_at_the_cost_of_much_memory():
     rows = scheduling.SPARE_BYTES // 4
     assert plan_of(chain(rows, 12)).arena_bytes < 2.2 * rows * 8 * 4
-    assert plan_of(chain(1000, 12), keeps_copies=False).arena_bytes < 2.2 * 1000 * 8 * 4
+    assert plan_of(chain(1000, 12), memory_limit=80_000).own_bytes <= 80_000 < plan_of(chain(1000, 12)).arena_bytes
 
 
 def test_scalars_of_different_formulas_and_types_share_a_launch(cuda):
