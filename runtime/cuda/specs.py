@@ -27,6 +27,8 @@ PRODUCT_BLOCKS = 3
 # The running totals that each template of a reduction keeps for a result. Those of "moments" are the sum, the sum of
 # squared deviations from the mean, the count, and the mean less any one number.
 TOTALS = {"reduce": 1, "sums": 2, "moments": 4}
+# A block sorts this many of a scatter's indices in shared memory, and a launch merges this many runs into one.
+SORTED_RUN, MERGED_RUNS = 2048, 8
 NO_FORMULA = Formula((), ())
 # The oldest GPUs that the CUDA 13 toolchain serves, and the first with TF32.
 OLDEST_CAPABILITY = (7, 5)
@@ -48,7 +50,7 @@ LARGE_TILE = Tile(128, 64, 16)
 
 
 class KernelTemplate(NamedTuple):
-    """``name`` is one of "copy", "map", "scatter" and "product", or a reduction's in ``TOTALS``."""
+    """``codegen/toolchain.py`` has the function for each ``name``."""
 
     name: str
     dtype: DType | None = None

@@ -83,9 +83,9 @@ def _sums(make: Operands) -> list[Tensor]:
     return [x.sum(0), x.sum(1), x.amax(1), x.argmax(0), (x * x).sum()]
 
 
-def _embedding_gradient(make: Operands) -> list[Tensor]:
-    table = make.parameter(11, 6)
-    return [make.gradient(embedding(make.indices(11, 40), table), table)]
+def _embedding_gradient(words: int, tokens: int, make: Operands) -> list[Tensor]:
+    table = make.parameter(words, 6)
+    return [make.gradient(embedding(make.indices(words, tokens), table), table)]
 
 
 def _replaced_rows(make: Operands) -> list[Tensor]:
@@ -147,7 +147,7 @@ SELF_TEST = (
     Trial("element-wise map", _formulas),
     Trial("random numbers", lambda make: [dropout(make.input(500), 0.5)]),
     Trial("reduction", _sums),
-    Trial("scatter", _embedding_gradient),
+    Trial("scatter", partial(_embedding_gradient, 11, 40)),
     Trial("matrix product", partial(_product, 35, 50, 40)),
     Trial("convolution", _convolution),
     Trial("transposed convolution", _transposed_convolution),
@@ -161,6 +161,7 @@ TRIALS = (
     Trial("long reduction", lambda make: [make.input(3, 70_000).sum(1)]),
     Trial("batch norm", _batch_norm),
     Trial("long product", partial(_product, 9, 20_000, 40)),
+    Trial("sorted scatter", partial(_embedding_gradient, 200, 2500)),
     Trial("scatter in place", _replaced_rows),
     Trial("dot product", partial(_product, 1, 300, 1)),
     Trial("depthwise convolution", partial(_three_passes, 24, 24, 24)),

@@ -56,6 +56,7 @@ static u8 shared[MAX_SHARED_BYTES], *local;
 static Touch shared_touches[MAX_SHARED_BYTES / 4];
 /* Shared memory numbers its threads anew after each barrier. An epoch's own number stands for several readers. */
 static u32 launch_epoch, block_epoch, barrier_epoch, thread_count, block_threads, block;
+u64 loaded_bytes; /* From global memory, by all threads of all launches. */
 static jmp_buf failure;
 static struct { char message[120]; s32 instruction; } fault;
 
@@ -101,6 +102,7 @@ static inline u8 *checked(u64 address, u32 size, int thread, int writing, const 
     }
     if (address < (*region)->start || address >= (*region)->end) *region = region_of(address);
     if (address < (*region)->start || address + size > (*region)->end) fail("global access out of bounds", thread);
+    if (!writing) loaded_bytes += size;
     Touch *touches = (*region)->touches + (address - (*region)->start) / 4;
     for (u32 word = 0; word < size / 4; word++)
         if (races(touches + word, launch_epoch, block_threads + thread, writing)) fail("global memory race", thread);

@@ -44,11 +44,16 @@ def _processor():
 
 
 @cache
-def _launcher():
+def _machine():
     options = "-O3", "-march=native", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-frounding-math"
-    launch = load_c_library((HERE / "machine.c").read_text(), *options, "-fno-math-errno").launch
-    launch.argtypes, launch.restype = [ctypes.c_void_p], ctypes.POINTER(_Fault)
-    return launch
+    machine = load_c_library((HERE / "machine.c").read_text(), *options, "-fno-math-errno")
+    machine.launch.argtypes, machine.launch.restype = [ctypes.c_void_p], ctypes.POINTER(_Fault)
+    return machine
+
+
+def loaded_bytes():
+    """What all threads so far have loaded from global memory. No cache is modelled."""
+    return ctypes.c_uint64.in_dll(_machine(), "loaded_bytes").value
 
 
 class Region:
@@ -72,6 +77,6 @@ def launch(program, grid, threads, parameters, regions):
     addresses = [array.ctypes.data for array in (program.code, program.constants, packed, bounds)]
     sizes = [program.registers, *program.space_bytes.values(), len(bounds), *grid, threads]
     request = np.array(addresses + sizes, np.uint64)
-    if fault := _launcher()(request.ctypes.data):
+    if fault := _machine().launch(request.ctypes.data):
         statement = program.statements[fault.contents.instruction]
         raise KernelError(f"{program.name}: {fault.contents.message.decode()}: {statement}")

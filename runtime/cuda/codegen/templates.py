@@ -1,4 +1,4 @@
-"""The Numba kernels for copies, maps, reductions and scatters. Formulas and strides reach them through placeholders."""
+"""The Numba kernels for copies, maps and reductions. Formulas and strides reach them through placeholders."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +10,14 @@ from tapegraph.runtime.cuda.codegen.intrinsics import (
     apply_epilogue,
     apply_map,
     as_words,
-    combine,
     cuda,
-    divmod32,
     evaluate,
     exchange,
     fold,
     identities,
-    identity,
     inline,
     load_like,
     load_vec4,
-    locate,
     merge,
     pointer,
     select_item,
@@ -110,29 +106,3 @@ def make_reduce(element: Any, totals: int) -> Callable[..., None]:
                 apply_epilogue(1, item, fold(total) if along_depth else total)
 
     return reduce
-
-
-def scatter(
-    source: Pointer,
-    indices: Pointer,
-    output: Pointer,
-    source_step: int,
-    index_step: int,
-    output_step: int,
-    rows: int,
-    count: int,
-    cells: int,
-    span: int,
-    clears: int,
-) -> None:
-    part, row = divmod32(cuda.blockIdx.x * THREADS + cuda.threadIdx.x, rows)
-    first, end = part * span, min(cells, (part + 1) * span)
-    if first < cells:
-        source_at, index_at, output_at = locate(0, row)
-        for cell in range(first, end if clears else first):
-            output[output_at + cell * output_step] = identity(output)
-        for entry in range(count):
-            cell = indices[index_at + entry * index_step]
-            if (cell >= first) & (cell < end):
-                at = output_at + cell * output_step
-                output[at] = combine(output[at], source[source_at + entry * source_step])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tapegraph.opcodes.dtypes import FLOAT32, DType
-from tapegraph.runtime.cuda.codegen import templates
+from tapegraph.runtime.cuda.codegen import scatter_templates, templates
 from tapegraph.runtime.cuda.codegen.intrinsics import cuda, types
 from tapegraph.runtime.cuda.codegen.operations import library_name
 from tapegraph.runtime.cuda.codegen.product_template import make_product
@@ -34,7 +34,9 @@ def _function(template: KernelTemplate, element: Any) -> Callable[..., None]:
     plain: dict[str, Callable[..., None]] = {
         "copy": templates.copy_two,
         "map": templates.map_vec4s,
-        "scatter": templates.scatter,
+        "scatter": scatter_templates.scatter,
+        "sort_runs": scatter_templates.sort_runs,
+        "merge_runs": scatter_templates.merge_runs,
     }
     return plain[template.name]
 

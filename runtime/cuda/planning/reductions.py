@@ -1,4 +1,4 @@
-"""Plans reductions and scatters: which threads share a result, and when the work takes two passes.
+"""Plans reductions: which threads share a result, and when the work takes two passes.
 
 An "item" is one result, or a vec4 of neighbouring results, and a power of two of threads share it. If there are too few
 items to fill the GPU, a first launch leaves partial results, and a second combines them.
@@ -7,14 +7,13 @@ items to fill the GPU, a first launch leaves partial results, and a second combi
 from dataclasses import replace
 
 from tapegraph.opcodes.primitives.formula import Map
-from tapegraph.opcodes.primitives.nodes import Reduce, ReduceOp, Scatter
+from tapegraph.opcodes.primitives.nodes import Reduce
 from tapegraph.opcodes.primitives.view import Axis, Buffer, View
 from tapegraph.opcodes.sizes import ceil_div
 from tapegraph.runtime.cuda.planning.arguments import (
     Arguments,
     by_stride,
     formula_arguments,
-    require_indexable,
     walk_along,
 )
 from tapegraph.runtime.cuda.planning.steps import BUSY_THREADS, Launch
@@ -25,8 +24,6 @@ from tapegraph.runtime.implicit_gemm import Bound
 ITERATIONS_WORTH_A_PASS = 16
 # Neighbouring threads read this many neighbouring vec4s: a whole cache line.
 VEC4S_PER_LINE = 8
-# Every thread of a scatter reads all of its row's indices, so more threads than this only add reads.
-MAX_SCATTER_PARTS = 1024
 
 
 def reduce_launches(
@@ -114,28 +111,3 @@ def _lane_bits(items: int, depth: int, along_depth: bool) -> int:
     if along_depth:
         return min(max(wanted, _bits(WARP)), _bits(depth), _bits(THREADS))
     return min(wanted, _bits(depth), _bits(THREADS) - _bits(min(items, VEC4S_PER_LINE)))
-
-
-def scatter_launch(node: Scatter) -> Launch:
-    """A thread owns a range of cells in one row, so it needs no atomics and keeps the order."""
-    views = node.source, node.index, node.output
-    arguments = Arguments(views, (walk_along(views, by_stride(node.output, range(node.output.rank - 1))),))
-    rows, cells = arguments.count(0), node.output.shape[-1]
-    span = ceil_div(cells, min(ceil_div(BUSY_THREADS, rows), MAX_SCATTER_PARTS))
-    grid = ceil_div(require_indexable(rows * ceil_div(cells, span)), THREADS), 1
-    buffers, steps = (view.buffer for view in views), (view.strides[-1] for view in views)
-    count, clears = require_indexable(node.source.shape[-1]), int(node.combine is not ReduceOp.LAST)
-    scalars: tuple[int | Buffer, ...] = (*buffers, *steps, rows, count, cells, span, clears)
-    template, operations = KernelTemplate("scatter", node.output.dtype), rows * (cells + ceil_div(cells, span) * count)
-    return Launch(
-        "scatter",
-        node.commands,
-        node.reads,
-        node.writes,
-        template,
-        grid,
-        scalars,
-        (arguments,),
-        operations,
-        node.combine,
-    )

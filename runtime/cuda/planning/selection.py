@@ -9,7 +9,8 @@ from tapegraph.opcodes.primitives.view import Buffer, allocate
 from tapegraph.runtime.cuda.planning.arguments import require_indexable
 from tapegraph.runtime.cuda.planning.pairs import pair_launches
 from tapegraph.runtime.cuda.planning.products import Contraction, product_steps
-from tapegraph.runtime.cuda.planning.reductions import reduce_launches, scatter_launch
+from tapegraph.runtime.cuda.planning.reductions import reduce_launches
+from tapegraph.runtime.cuda.planning.scatters import scatter_launches
 from tapegraph.runtime.cuda.planning.steps import Step, map_launches
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.implicit_gemm import CHECKED_BOUNDS, implicit_gemms, padded_by_copy
@@ -31,7 +32,7 @@ def select_steps(nodes: Sequence[Node], target: Target) -> list[Step]:
 def _steps(node: Node, copies: dict[Buffer, Copy], allow_tf32: bool) -> Iterable[Step]:
     match node:
         case Scatter():
-            return [scatter_launch(node)]
+            return scatter_launches(node)
         case Composite("moments" | "sums"):
             return pair_launches(node)
         case Compute(Reduce() as core):

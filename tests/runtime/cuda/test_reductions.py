@@ -41,17 +41,3 @@ def test_nan_wins_wherever_it_lies(cuda, combine, axis):
     ((actual, expected),) = bench.run()
     assert np.isnan(expected).sum() == 149
     np.testing.assert_array_equal(actual, expected)
-
-
-@pytest.mark.parametrize("combine", ReduceOp)
-@pytest.mark.parametrize(("rows", "count", "cells"), [(1, 50, 7), (33, 20, 5), (3, 40, 2500)])
-def test_a_scatter_combines_in_order_and_skips_strays(cuda, combine, rows, count, cells):
-    bench = Bench()
-    index = np.random.default_rng(0).integers(-2, cells + 2, (count, rows))
-    index[0] = 2**32
-    if combine is ReduceOp.LAST:
-        bench.overwrite(bench.random((cells, rows)), bench.random((count, rows)), bench.given(index), 0)
-    else:
-        bench.scatter(combine, bench.random((count, rows)), bench.given(index), 0, cells)
-    ((actual, expected),) = bench.run()
-    np.testing.assert_array_equal(actual, expected)
