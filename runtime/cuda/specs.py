@@ -29,6 +29,8 @@ PRODUCT_BLOCKS = 3
 TOTALS = {"reduce": 1, "sums": 2, "moments": 4}
 # A block sorts this many of a scatter's indices in shared memory, and a launch merges this many runs into one.
 SORTED_RUN, MERGED_RUNS = 2048, 8
+# The results along a row that one thread of a depthwise convolution computes.
+STRIP = 4
 NO_FORMULA = Formula((), ())
 # The oldest GPUs that the CUDA 13 toolchain serves, and the first with TF32.
 OLDEST_CAPABILITY = (7, 5)

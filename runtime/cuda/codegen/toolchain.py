@@ -6,6 +6,7 @@ from typing import Any
 
 from tapegraph.opcodes.dtypes import FLOAT32, DType
 from tapegraph.runtime.cuda.codegen import scatter_templates, templates
+from tapegraph.runtime.cuda.codegen.depthwise_template import make_depthwise
 from tapegraph.runtime.cuda.codegen.intrinsics import cuda, types
 from tapegraph.runtime.cuda.codegen.operations import library_name
 from tapegraph.runtime.cuda.codegen.product_template import make_product
@@ -29,6 +30,8 @@ def template_ptx(template: KernelTemplate) -> str:
 def _function(template: KernelTemplate, element: Any) -> Callable[..., None]:
     if template.tile is not None:
         return make_product(template.tile, element)
+    if template.name == "depthwise":
+        return make_depthwise(element)
     if template.name in TOTALS:
         return templates.make_reduce(element, TOTALS[template.name])
     plain: dict[str, Callable[..., None]] = {

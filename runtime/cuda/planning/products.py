@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tapegraph.opcodes.dtypes import FLOAT32, DType
-from tapegraph.opcodes.primitives.formula import flatten, storing
+from tapegraph.opcodes.primitives.formula import Map, flatten, storing
 from tapegraph.opcodes.primitives.nodes import Reduce, ReduceOp
 from tapegraph.opcodes.primitives.view import View, allocate
 from tapegraph.opcodes.sizes import ceil_div
@@ -73,8 +73,7 @@ def product_steps(product: Contraction, allow_tf32: bool) -> Sequence[Step]:
     batch, rows, columns, depth = roles.sizes(product.a)
     mostly_empty = min(rows, columns) == 1 or (not product.bounds and rows * columns <= MAX_DIRECT_CELLS)
     if rows == columns == 1 or (batch > 1 and mostly_empty):
-        name = "depthwise" if product.bounds else "dot"
-        return reduce_launches(product.as_reduction(), product.epilogue, product.commands, name, product.bounds)
+        return reduce_launches(product.as_reduction(), product.epilogue, product.commands, "dot", product.bounds)
     if not product.bounds and batch * rows * columns * depth >= LIBRARY_WORK:
         return _library_steps(product, roles, allow_tf32) or tiled_launches(product, roles, allow_tf32)
     return tiled_launches(product, roles, allow_tf32)
@@ -125,17 +124,14 @@ def tiled_launches(product: Contraction, roles: Roles, allow_tf32: bool) -> list
     span = ceil_div(depth, (splits if in_two else 1) * tile.step) * tile.step
     splits, rank = ceil_div(depth, span), len(epilogue.shape)
 
-    outer, finish = [*roles.batch, *roles.rows], []
+    outer, finish = [*roles.batch, *roles.rows], list[Launch]()
     if in_two:
-        order = [rank, *outer, *roles.columns]
-        parts = allocate((*epilogue.shape, splits), dtype, [*order, *(i for i in range(rank) if i not in order)])
-        total = Reduce(ReduceOp.SUM, flatten([parts], parts.shape))
-        finish = reduce_launches(total, epilogue, product.commands, f"{product.name}_sum")
-        outer, epilogue = [rank, *outer], storing(parts)
+        epilogue, finish = summed_in_parts(product, splits, [*outer, *roles.columns])
+        outer = [rank, *outer]
     views = epilogue.views
     results = formula_arguments(epilogue, [walk_along(views, outer) + walk_along(views, roles.columns)], vec4_walk=0)
-    a = _operand(product.a, product.bounds, [*roles.batch, *roles.rows], roles.depth)
-    b = _operand(product.b, (), [*roles.batch, *roles.columns], roles.depth)
+    a = operand_arguments(product.a, product.bounds, [*roles.batch, *roles.rows], roles.depth)
+    b = operand_arguments(product.b, (), [*roles.batch, *roles.columns], roles.depth)
     launch = Launch(
         product.name + ("_tf32" if tile.tensor_cores else ""),
         product.commands,
@@ -156,6 +152,14 @@ def tiled_launches(product: Contraction, roles: Roles, allow_tf32: bool) -> list
     return [launch, *finish]
 
 
+def summed_in_parts(product: Contraction, splits: int, order: Sequence[int]) -> tuple[Map, list[Launch]]:
+    """An epilogue that stores the parts of each sum along a new last axis, and the launches that add them up."""
+    shape, rank = product.epilogue.shape, len(product.epilogue.shape)
+    parts = allocate((*shape, splits), product.a.dtype, [rank, *order, *(i for i in range(rank) if i not in order)])
+    total = Reduce(ReduceOp.SUM, flatten([parts], parts.shape))
+    return storing(parts), reduce_launches(total, product.epilogue, product.commands, f"{product.name}_sum")
+
+
 def _best_splits(blocks: int, depth: int) -> int:
     """Into how many parts to split the depth. A product takes as long as its busiest multiprocessor."""
 
@@ -166,7 +170,8 @@ def _best_splits(blocks: int, depth: int) -> int:
     return min(range(1, most + 1), key=duration, default=1)
 
 
-def _operand(view: View, bounds: tuple[Bound, ...], outer: Sequence[int], depth: Sequence[int]) -> Arguments:
+def operand_arguments(view: View, bounds: tuple[Bound, ...], outer: Sequence[int], depth: Sequence[int]) -> Arguments:
+    """For ``locate`` and ``advance``, which give an offset and two coordinates."""
     bounds = bounds or (Bound.always(view.shape),) * 2
     cursors = [view, *(bound.coordinate for bound in bounds)]
     return Arguments((view,), (walk_along(cursors, outer), walk_along(cursors, depth)), bounds=bounds)

@@ -7,6 +7,7 @@ from tapegraph.opcodes.primitives.formula import Map, storing
 from tapegraph.opcodes.primitives.nodes import Composite, Compute, Contract, Convolve, ConvPass, Node, Reduce, Scatter
 from tapegraph.opcodes.primitives.view import Buffer, allocate
 from tapegraph.runtime.cuda.planning.arguments import require_indexable
+from tapegraph.runtime.cuda.planning.depthwise import depthwise_launches, is_depthwise
 from tapegraph.runtime.cuda.planning.pairs import pair_launches
 from tapegraph.runtime.cuda.planning.products import Contraction, product_steps
 from tapegraph.runtime.cuda.planning.reductions import reduce_launches
@@ -50,7 +51,13 @@ def _convolution_steps(node: Compute, core: Convolve, copies: dict[Buffer, Copy]
     for copy in padding:
         yield from map_launches(copy, node.commands)
     weights = core.b
-    if core.kind is not ConvPass.WEIGHT and weights.count >= MIN_PACKED_WEIGHTS and max(weights.shape[2:]) > 1:
+    # A depthwise kernel loads its weights anew for every strip, so even a few are worth packing.
+    is_direct = is_depthwise(core, node.map.shape)
+    if (
+        core.kind is not ConvPass.WEIGHT
+        and (is_direct or weights.count >= MIN_PACKED_WEIGHTS)
+        and max(weights.shape[2:]) > 1
+    ):
         # Packed weights are (taps, channel, filter), which the forward and the input pass both load in vec4s.
         order = (*range(2, weights.rank), 1, 0)
         core = replace(core, b=allocate(weights.shape, weights.dtype, order))
@@ -66,4 +73,7 @@ def _convolution_steps(node: Compute, core: Convolve, copies: dict[Buffer, Copy]
             require_indexable(2 * max(limit, *map(abs, coordinate.span)))
         name, images, is_weight = _KERNELS[core.kind], core.a.shape[0], core.kind is ConvPass.WEIGHT
         product = Contraction(part.a, part.b, part.epilogue, bounds, name, node.commands, images, is_weight)
-        yield from product_steps(product, allow_tf32)
+        if is_direct:
+            yield from depthwise_launches(core, product)
+        else:
+            yield from product_steps(product, allow_tf32)

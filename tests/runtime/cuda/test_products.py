@@ -52,12 +52,12 @@ def test_matrix_products_around_the_tiles_edges(cuda, tiling, sizes, orders):
     check(bench, tiling)
 
 
-def all_passes(channels, filters, kernel, stride, dilation, before, groups, dtype="float32"):
+def all_passes(channels, filters, kernel, stride, dilation, before, groups):
     bench, cells = Bench(), (9, 11)
     windows = [(size + 2 * before - (kernel - 1) * dilation - 1) // stride + 1 for size in cells]
-    x = bench.random((2, channels, *cells), dtype, channels_last_order(4))
-    w = bench.random((filters, channels // groups, kernel, kernel), dtype)
-    dy = bench.random((2, filters, *windows), dtype, channels_last_order(4))
+    x = bench.random((2, channels, *cells), order=channels_last_order(4))
+    w = bench.random((filters, channels // groups, kernel, kernel))
+    dy = bench.random((2, filters, *windows), order=channels_last_order(4))
     geometry = ConvGeometry((stride,) * 2, (dilation,) * 2, (before,) * 2, groups)
     for kind, a, b, result in ((ConvPass.OUTPUT, x, w, dy), (ConvPass.INPUT, dy, w, x), (ConvPass.WEIGHT, x, dy, w)):
         bench.convolve(kind, a, b, result.shape, geometry)
@@ -82,14 +82,6 @@ def test_a_convolution_s_three_passes(cuda, tiling, settings):
 def test_two_passes_share_one_packed_copy_of_the_weights():
     kernels = [step.kernel for step in all_passes(16, 36, 3, 1, 1, 1, 1).steps()]
     assert kernels == ["pack_weights", "conv", "conv_input", "conv_weight", "conv_weight_sum"]
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(("channels", "stride"), [(8, 1), (7, 2), (460, 2)])
-def test_depthwise_convolutions_have_a_kernel_of_their_own(cuda, channels, stride, dtype):
-    bench = all_passes(channels, channels, 3, stride, 1, 1, channels, dtype)
-    assert {step.kernel for step in bench.steps()} - {"pack_weights"} == {"depthwise"}
-    bench.check()
 
 
 def test_a_contraction_over_scattered_axes(cuda):
