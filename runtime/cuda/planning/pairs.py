@@ -9,45 +9,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tapegraph.opcodes.dtypes import FLOATS
-from tapegraph.opcodes.primitives.expr import CoreResult, Expr, Literal
+from tapegraph.opcodes.primitives.expr import CoreResult, Literal
 from tapegraph.opcodes.primitives.formula import Formula, Map, flatten, storing
-from tapegraph.opcodes.primitives.nodes import Composite, Compute, Node, Reduce, ReduceOp
+from tapegraph.opcodes.primitives.nodes import Compute, Node, Reduce, ReduceOp
 from tapegraph.opcodes.primitives.view import Buffer
-from tapegraph.runtime.cuda.planning.reductions import reduce_launches
-from tapegraph.runtime.cuda.planning.steps import Launch
 from tapegraph.runtime.fusion import MAX_VIEWS
 
 
 def pair_reductions(nodes: Sequence[Node], owners: Mapping[Buffer, Buffer]) -> list[Node]:
-    """The nodes, with each pair as a composite named after its template."""
+    """The nodes, with one for each pair. Its source has a result for each of the totals in ``specs.TOTALS``."""
     paired: list[Node] = []
     for node in nodes:
-        if paired and (template := _template(paired[-1], node, owners)):
-            first = paired.pop()
-            node = Composite(template, (first, node), tuple(sorted({*first.commands, *node.commands})))
-        paired.append(node)
+        if paired and (pair := _pair(paired[-1], node, owners)):
+            paired[-1] = pair
+        else:
+            paired.append(node)
     return paired
 
 
-def pair_launches(pair: Composite) -> list[Launch]:
-    first, second = pair.members
-    assert isinstance(first, Compute)
-    assert isinstance(second, Compute)
-    source, other = _source(first), _source(second)
-    totals: list[Expr] = source.expressions()
-    if pair.kernel == "moments":
-        # Deviations are taken from the first element, which leaves no large mean to cost the running mean digits.
-        (x,), rank = source.inputs, len(first.map.shape)
-        start = x.restride((*x.shape[:rank], *[1] * (x.rank - rank)), x.strides)
-        totals += Literal(0, x.dtype), Literal(1, x.dtype), x - start
-    else:
-        totals += other.expressions()
-    core = Reduce(ReduceOp.SUM, flatten(totals, source.shape))
-    epilogue = first.map.followed_by(_on_second_total(second.map)).renumbered()
-    return reduce_launches(core, epilogue, pair.commands, pair.kernel, template=pair.kernel)
-
-
-def _template(first: Node, second: Node, owners: Mapping[Buffer, Buffer]) -> str | None:
+def _pair(first: Node, second: Node, owners: Mapping[Buffer, Buffer]) -> Compute | None:
     if not (isinstance(first, Compute) and isinstance(second, Compute) and _is_sum(first) and _is_sum(second)):
         return None
     source, other = _source(first), _source(second)
@@ -59,10 +39,18 @@ def _template(first: Node, second: Node, owners: Mapping[Buffer, Buffer]) -> str
     taken = [view for view in second.map.inputs if view.buffer in first.writes]
     if any(view not in first.map.outputs or view.buffer in second.map.gathered for view in taken):
         return None
-    if set(first.writes).isdisjoint(other.reads):
-        shared = (view for view in source.inputs if view in other.inputs and view.in_memory and view.dtype in FLOATS)
-        return "sums" if any(view.distinct == view.count for view in shared) else None
-    return "moments" if _are_moments(source, first.map, other) else None
+    totals = source.expressions()
+    if set(first.writes).isdisjoint(other.reads) and _share_a_tensor(source, other):
+        totals += other.expressions()
+    elif _are_moments(source, first.map, other):
+        # Deviations are taken from the first element, which leaves no large mean to cost the running mean digits.
+        (x,), rank = source.inputs, len(first.map.shape)
+        start = x.restride((*x.shape[:rank], *[1] * (x.rank - rank)), x.strides)
+        totals += Literal(0, x.dtype), Literal(1, x.dtype), x - start
+    else:
+        return None
+    core, commands = Reduce(ReduceOp.SUM, flatten(totals, source.shape)), sorted({*first.commands, *second.commands})
+    return Compute(core, first.map.followed_by(_on_second_total(second.map)).renumbered(), tuple(commands))
 
 
 def _is_sum(node: Compute) -> bool:
@@ -80,6 +68,11 @@ def _overwrites(second: Compute, first: Compute, owners: Mapping[Buffer, Buffer]
     """Whether the second stores into memory that the first uses, which is safe only once the first has finished."""
     used = {owners.get(buffer, buffer) for buffer in first.buffers}
     return any(owners.get(buffer, buffer) in used for buffer in second.writes)
+
+
+def _share_a_tensor(source: Map, other: Map) -> bool:
+    shared = (view for view in source.inputs if view in other.inputs and view.in_memory and view.dtype in FLOATS)
+    return any(view.distinct == view.count for view in shared)
 
 
 def _are_moments(source: Map, epilogue: Map, other: Map) -> bool:

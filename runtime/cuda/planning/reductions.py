@@ -27,14 +27,10 @@ VEC4S_PER_LINE = 8
 
 
 def reduce_launches(
-    core: Reduce,
-    epilogue: Map,
-    commands: tuple[int, ...],
-    name: str = "reduce",
-    bounds: tuple[Bound, ...] = (),
-    template: str = "reduce",
+    core: Reduce, epilogue: Map, commands: tuple[int, ...], name: str = "", bounds: tuple[Bound, ...] = ()
 ) -> list[Launch]:
-    """The source has a result for each of the template's totals."""
+    """The number of the source's results selects the template, whose name the launches have by default."""
+    template = next(each for each, totals in TOTALS.items() if totals == len(core.source.formula.results))
     source, results, along_depth = _arguments(core.source, epilogue, bounds)
     items, depth = source.count(0), source.count(1)
     dtype = core.source.result_dtypes[0]
@@ -44,7 +40,7 @@ def reduce_launches(
         item_bits = _bits(THREADS) - lane_bits
         scalars = (items, depth, ceil_div(depth, splits), 0 if along_depth else item_bits, lane_bits)
         return Launch(
-            name,
+            name or template,
             commands,
             [*core.reads, *epilogue.reads],
             epilogue.writes,

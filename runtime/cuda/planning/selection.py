@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tapegraph.opcodes.primitives.formula import Map, storing
-from tapegraph.opcodes.primitives.nodes import Composite, Compute, Contract, Convolve, ConvPass, Node, Reduce, Scatter
+from tapegraph.opcodes.primitives.nodes import Compute, Contract, Convolve, ConvPass, Node, Reduce, Scatter
 from tapegraph.opcodes.primitives.view import Buffer, allocate
 from tapegraph.runtime.cuda.planning.arguments import require_indexable
 from tapegraph.runtime.cuda.planning.depthwise import depthwise_launches, is_depthwise
-from tapegraph.runtime.cuda.planning.pairs import pair_launches
 from tapegraph.runtime.cuda.planning.products import Contraction, product_steps
 from tapegraph.runtime.cuda.planning.reductions import reduce_launches
 from tapegraph.runtime.cuda.planning.scatters import scatter_launches
@@ -34,8 +33,6 @@ def _steps(node: Node, copies: dict[Buffer, Copy], allow_tf32: bool) -> Iterable
     match node:
         case Scatter():
             return scatter_launches(node)
-        case Composite("moments" | "sums"):
-            return pair_launches(node)
         case Compute(Reduce() as core):
             return reduce_launches(core, node.map, node.commands)
         case Compute(Contract(a, b)):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
-from tapegraph.opcodes.primitives.nodes import Compute
 from tapegraph.runtime.cuda.planning.pairs import pair_reductions
 from tests.runtime.cuda.harness import Bench
 from tests.runtime.cuda.test_launches import plan_of
@@ -74,7 +73,7 @@ def test_a_sum_that_overwrites_what_the_other_reads_is_not_paired():
     bench.sum(x * scale, [1])
     result = bench.sum(x, [1])
     assert len(pair_reductions(bench.nodes, {})) == 1
-    assert list(map(type, pair_reductions(bench.nodes, {result.buffer: scale.buffer}))) == [Compute, Compute]
+    assert pair_reductions(bench.nodes, {result.buffer: scale.buffer}) == bench.nodes
 
 
 @pytest.mark.parametrize(
