@@ -43,6 +43,18 @@ class QueuedReplay(Replay, Protocol):
         """Queue a run behind those before it. Calling the result, once, waits for it, even after ``close``."""
 
 
+@runtime_checkable
+class LibraryReplay(Replay, Protocol):
+    """A replay in which the back end's own kernels may have taken a library's place."""
+
+    def kernel_names(self) -> list[str]: ...
+
+
+def kernels_run(plan: Plan, replay: Replay) -> list[str]:
+    """The name of what really runs for each of the plan's steps."""
+    return replay.kernel_names() if isinstance(replay, LibraryReplay) else [step.kernel for step in plan.steps]
+
+
 class Backend(Protocol):
     def allocate(self, nbytes: int) -> Block:
         """Uninitialised memory. ``nbytes`` may be 0."""

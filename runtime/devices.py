@@ -12,7 +12,7 @@ from types import ModuleType
 from tapegraph.opcodes.cgroups import cpu_quota
 from tapegraph.opcodes.errors import DeviceError
 from tapegraph.runtime.cpu.machine import Machine, host_machine
-from tapegraph.runtime.cuda.probe import require_software
+from tapegraph.runtime.cuda.probe import has_cudnn, require_software
 
 MAX_THREADS = 256
 PRECISIONS = "float32", "bfloat16"
@@ -31,6 +31,7 @@ class Target:
     precision: str = "float32"
     allow_tf32: bool = False
     allow_winograd: bool = True
+    # True only if cuDNN is installed too: a plan that counts on it sets a workspace aside, and fuses less.
     allow_cudnn: bool = False
     # The most bytes that a session may allocate.
     memory_limit: int | None = None
@@ -81,7 +82,7 @@ def choose_target(
         precision=precision,
         allow_tf32=allow_tf32 and backend == "cuda",
         allow_winograd=bool(allow_winograd) and backend == "cpu",
-        allow_cudnn=bool(allow_cudnn) and backend == "cuda",
+        allow_cudnn=bool(allow_cudnn) and backend == "cuda" and has_cudnn(),
         memory_limit=None if memory_limit is None else byte_count(memory_limit),
         fuse=backend != "reference",
     )

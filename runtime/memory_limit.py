@@ -1,8 +1,9 @@
 """Finds the fastest plan that fits into a session's memory limit.
 
-A plan can shrink in three ways: it can recompute activations, give up the packed copies of weights, and give up
-Winograd's workspaces. Each combination of the last two is planned with as little recomputation as lets it fit, or with
-as many packed copies. Only a finished plan tells its true size, so the budget for recomputation is corrected by trial.
+A plan can shrink in three ways: it can recompute activations, give up the packed copies of weights, and give up the
+workspaces of Winograd or cuDNN. Each combination of the last two is planned with as little recomputation as lets it
+fit, or with as many packed copies. Only a finished plan tells its true size, so the budget for recomputation is
+corrected by trial.
 """
 
 from __future__ import annotations
@@ -33,9 +34,9 @@ class PlanSearch:
 
     def __init__(self, graph: Graph, target: Target, finish: Callable[[Graph, Target], Plan]) -> None:
         self._targets = [
-            replace(target, keeps_copies=copies, allow_winograd=winograd)
+            replace(variant, keeps_copies=copies)
             for copies in (True, False)
-            for winograd in dict.fromkeys([target.allow_winograd, False])
+            for variant in dict.fromkeys([target, replace(target, allow_winograd=False, allow_cudnn=False)])
         ]
 
         @cache

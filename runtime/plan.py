@@ -117,6 +117,8 @@ class Planner(NamedTuple):
     launch_cycles: float = 0
     # A result of fewer bytes does not overwrite its input, so that the input's other readers may run later.
     smallest_in_place: int = 0
+    # The buffers that a step holds but may never touch, such as a library's workspace. They count as no traffic.
+    reserved_buffers: Callable[[Any], Sequence[Buffer]] = lambda step: ()
     # If its plans can be cached on disk, how their steps are stored.
     step_table: StepTable | None = None
 

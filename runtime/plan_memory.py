@@ -41,6 +41,9 @@ class PlanMemory:
         block, offset = self.locate(buffer)
         return block.address + offset
 
+    def is_in_arena(self, buffer: Buffer) -> bool:
+        return self.locate(buffer)[0] is self._arena
+
     def begin_run(self, pack: Callable[[Sequence[int]], object]) -> None:
         """If copies are stale, call ``pack`` with the positions of the steps in ``plan.packing`` that make them."""
         versions = self._pool.versions

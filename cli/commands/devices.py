@@ -39,7 +39,7 @@ def _check(device: str) -> int:
     say("")
     with warnings.catch_warnings():
         # A session would go on with our own kernels, and so hide the fault.
-        warnings.filterwarnings("error", "cuBLAS failed")
+        warnings.filterwarnings("error", "(cuBLAS|cuDNN) failed")
         for trial, kernels, fault in run_trials(TRIALS, choose_target(device)):
             line = f"{device:<7} {'FAILED' if fault else 'ok':<7} {trial:<30} {', '.join(kernels)}"
             say(line if fault is None else f"{line}: {fault}")

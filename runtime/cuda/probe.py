@@ -14,6 +14,7 @@ from tapegraph.runtime.cache import source_digest
 
 # The CUDA version, times 1000, that a driver must support to load our cubins.
 MIN_CUDA = 13_000
+CUDNN_PACKAGE = "nvidia-cudnn-cu13"
 _DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
@@ -60,6 +61,12 @@ def software_versions() -> str:
     packages = "tapegraph", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"
     found = [next((each.version for each in metadata.distributions(name=name)), None) for name in packages]
     return f"{source_digest(Path(__file__).parent)} {found}"
+
+
+@cache
+def has_cudnn() -> bool:
+    """Whether NVIDIA's wheel is installed. Plans depend on the answer, so it loads nothing and needs no GPU."""
+    return any(metadata.distributions(name=CUDNN_PACKAGE))
 
 
 def _installed(module: str) -> bool:

@@ -14,7 +14,7 @@ from tapegraph.reports.roofline import Roofline, roofline_over
 from tapegraph.reports.text import ratio
 from tapegraph.reports.work import Work, step_work
 from tapegraph.runtime.arrays import convert_inputs
-from tapegraph.runtime.backend import Replay
+from tapegraph.runtime.backend import Replay, kernels_run
 from tapegraph.runtime.executor import Executor
 from tapegraph.runtime.plan import Plan
 
@@ -59,6 +59,7 @@ def measure_plan(
         arrays = convert_inputs(program, program.inputs, inputs)
         _, replay = executor.prepare(program, [array.shape for array in arrays])
         whole, parts = _alternate(replay, arrays)
+        names = kernels_run(plan, replay)
     seconds = _undisturbed(parts)
     works = step_work(plan, seconds)
     roofline = _roofline(plan, works, seconds)
@@ -69,7 +70,7 @@ def measure_plan(
         kernels.append(
             KernelTime(
                 index=index,
-                kernel=step.kernel,
+                kernel=names[index],
                 commands=list(step.commands),
                 seconds=took,
                 share=ratio(took, total),

@@ -11,7 +11,7 @@ from tapegraph.opcodes.primitives.nodes import Compute, Convolve, ConvPass, Prod
 from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.runtime.graph import Graph
 from tapegraph.runtime.node_work import work_of
-from tapegraph.runtime.plan import Plan
+from tapegraph.runtime.plan import Plan, planner_of
 
 # F(4x4, 3x3) needs 36 multiplications where the direct sum needs 144.
 _WINOGRAD_FRACTION = 1 / 4
@@ -102,10 +102,11 @@ def touched_bytes(plan: Plan, seconds: Sequence[float]) -> list[list[tuple[Buffe
     for node, work in zip(plan.graph.nodes, work_of(plan.graph.nodes), strict=True):
         for buffer, nbytes in work.touched.items():
             taken[node.commands][buffer] = max(nbytes, taken[node.commands].get(buffer, 0))
-    writers = defaultdict(list)
+    writers, reserved = defaultdict(list), planner_of(plan.target).reserved_buffers
     for index, step in enumerate(plan.steps):
         for buffer in dict.fromkeys(step.writes):
-            writers[buffer].append(index)
+            if buffer not in reserved(step):
+                writers[buffer].append(index)
     parts = [[(buffer, 1.0) for buffer in dict.fromkeys(step.reads)] for step in plan.steps]
     for buffer, indices in writers.items():
         for index, share in _shares(indices, seconds):

@@ -123,6 +123,15 @@ def _batch_norm(make: Operands) -> list[Tensor]:
     return [result, make.gradient(result, x)]
 
 
+def _library_passes(make: Operands) -> list[Tensor]:
+    """Just large enough for cuDNN, with every setting that it is told of."""
+    image, weight = make.parameter(2, 256, 16, 32), make.parameter(256, 128, 3, 3)
+    result = conv2d(image, weight, stride=(1, 2), padding=(2, 1), dilation=(2, 1), groups=2)
+    image_gradient = make.gradient(result, image)
+    assert weight.grad is not None
+    return [result, image_gradient, weight.grad]
+
+
 def _updates(make: Operands) -> list[Tensor]:
     weights = [make.parameter(count) for count in (5, 1100, 33)]
     for weight in weights:
@@ -167,6 +176,8 @@ TRIALS = (
     Trial("depthwise convolution", partial(_three_passes, 24, 24, 24)),
     Trial("large convolution", partial(_three_passes, 32, 64, 1)),
     Trial("large convolution in TF32", partial(_three_passes, 32, 64, 1), allow_tf32=True),
+    Trial("library convolution", _library_passes),
+    Trial("library convolution in TF32", _library_passes, allow_tf32=True),
     Trial("large product", partial(_product, 512, 512, 512)),
     Trial("large product in TF32", partial(_product, 512, 512, 512), allow_tf32=True),
     Trial("map in float64", _formulas, "float64"),

@@ -5,12 +5,12 @@ from contextlib import suppress
 from importlib import metadata
 
 from tapegraph.opcodes.errors import DeviceError
-from tapegraph.runtime.cuda.probe import describe_driver
+from tapegraph.runtime.cuda.probe import CUDNN_PACKAGE, describe_driver
 
 _PACKAGES = (
     *("tapegraph", "numpy", "numba", "llvmlite", "torch"),
     *("numba-cuda", "cuda-bindings", "cuda-core", "cuda-pathfinder"),
-    *("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cublas"),
+    *("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cublas", CUDNN_PACKAGE),
 )
 
 

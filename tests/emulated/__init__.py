@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 
 from tests.emulated.cublas import Cublas
+from tests.emulated.cudnn import Cudnn
 from tests.emulated.driver import Driver
 from tests.emulated.exports import export
 from tests.emulated.state import Gpu
@@ -33,10 +34,11 @@ def _stand_ins():
     if obstacle():
         raise RuntimeError(obstacle())
     driver = Driver()
-    driver.cublas = Cublas(driver)
+    driver.cublas, driver.cudnn = Cublas(driver), Cudnn(driver)
     export(driver, "libcuda.so.1", ["cuDriverGetVersion"])
-    functions = [name for name in vars(Cublas) if name.startswith("cublas")]
-    _redirect("cublas", export(driver.cublas, "libcublas_stand_in.so", functions))
+    for name, library in (("cublas", driver.cublas), ("cudnn", driver.cudnn)):
+        functions = [function for function in vars(type(library)) if function.startswith(name)]
+        _redirect(name, export(library, f"lib{name}_stand_in.so", functions))
     return driver
 
 

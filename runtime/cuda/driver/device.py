@@ -1,5 +1,7 @@
 """One session's share of a GPU."""
 
+from typing import Any
+
 from tapegraph.opcodes.dtypes import DType
 from tapegraph.runtime.backend import QueuedReplay
 from tapegraph.runtime.cuda.driver.context import context_of
@@ -7,6 +9,8 @@ from tapegraph.runtime.cuda.driver.external import adopt
 from tapegraph.runtime.cuda.driver.replay import CudaReplay
 from tapegraph.runtime.cuda.driver.stream import Stream
 from tapegraph.runtime.cuda.libraries.cublas import Cublas
+from tapegraph.runtime.cuda.libraries.cudnn import Cudnn
+from tapegraph.runtime.cuda.libraries.library import Library
 from tapegraph.runtime.plan import Plan
 from tapegraph.runtime.plan_memory import PlanMemory
 from tapegraph.runtime.protocols import Block
@@ -15,7 +19,7 @@ from tapegraph.runtime.protocols import Block
 class CudaBackend:
     def __init__(self, ordinal: int) -> None:
         self._stream = Stream(context_of(ordinal))
-        self._cublas = Cublas(self._stream)
+        self._libraries: list[Library[Any]] = [Cublas(self._stream), Cudnn(self._stream)]
 
     def allocate(self, nbytes: int) -> Block:
         return self._stream.allocate(nbytes)
@@ -24,8 +28,9 @@ class CudaBackend:
         return adopt(self._stream.context, value, dtype, what)
 
     def bind(self, plan: Plan, memory: PlanMemory) -> QueuedReplay:
-        return CudaReplay(plan, memory, self._stream, self._cublas)
+        return CudaReplay(plan, memory, self._stream, self._libraries)
 
     def close(self) -> None:
-        self._cublas.close()
+        for library in self._libraries:
+            library.close()
         self._stream.close()

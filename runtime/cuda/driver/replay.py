@@ -18,9 +18,9 @@ from tapegraph.runtime.backend import NotStartedError
 from tapegraph.runtime.cuda.driver.api import call
 from tapegraph.runtime.cuda.driver.external import ExternalArray
 from tapegraph.runtime.cuda.driver.stream import Stream, Work, allocate_pinned
-from tapegraph.runtime.cuda.libraries.cublas import Cublas, CublasError
+from tapegraph.runtime.cuda.libraries.library import Library, LibraryError
 from tapegraph.runtime.cuda.planning.batching import joined_table, kernel_of
-from tapegraph.runtime.cuda.planning.steps import Launch, LibraryProduct
+from tapegraph.runtime.cuda.planning.steps import Launch, LibraryStep
 from tapegraph.runtime.plan import Plan
 from tapegraph.runtime.plan_memory import PlanMemory
 
@@ -43,8 +43,9 @@ class _Staging:
 
 
 class CudaReplay:
-    def __init__(self, plan: Plan, memory: PlanMemory, stream: Stream, cublas: Cublas) -> None:
-        self._plan, self._memory, self._stream, self._cublas = plan, memory, stream, cublas
+    def __init__(self, plan: Plan, memory: PlanMemory, stream: Stream, libraries: Sequence[Library[Any]]) -> None:
+        self._plan, self._memory, self._stream = plan, memory, stream
+        self._libraries = {library.name: library for library in libraries}
         self._inputs, self._groups = plan.inputs, plan.launches
         staged = sum(view.buffer.nbytes for view in (*self._inputs, *plan.returned))
         self.nbytes = staged + _STEP_BYTES * (len(plan.steps) + len(plan.packing))
@@ -56,6 +57,7 @@ class CudaReplay:
                 self._input_ready = self._event(_UNTIMED, self._resources)
                 stream.context.load(step.code for step in plan.packing)
                 self._packing = [stream.bind(step, memory.address) for step in plan.packing]
+                self._calls = self._bind_libraries()
                 self._works = self._bind_steps()
                 self._free.append(self._new_staging())
                 self._graph(self._free[0], (True,) * len(self._inputs))
@@ -103,6 +105,12 @@ class CudaReplay:
                 seconds[position] = total * size / sum(sizes)
         return seconds
 
+    def kernel_names(self) -> list[str]:
+        return [
+            step.fallback_kernel if isinstance(step, LibraryStep) and position not in self._calls else step.kernel
+            for position, step in enumerate(self._plan.steps)
+        ]
+
     def close(self) -> None:
         self._closed = True
         self._resources.close()
@@ -119,19 +127,32 @@ class CudaReplay:
     def _event(self, flags: int, resources: ExitStack) -> Any:
         return self._own(call(cu.cuEventCreate, flags), cu.cuEventDestroy, resources)
 
+    def _bind_libraries(self) -> dict[int, Work]:
+        """The work of each step that a library takes, by its position."""
+        calls: dict[int, Work] = {}
+        steps = {position: step for position, step in enumerate(self._plan.steps) if isinstance(step, LibraryStep)}
+        for name, library in self._libraries.items():
+            own = {position: step for position, step in steps.items() if step.library == name}
+            works = library.bind(list(own.values()), self._memory, self._resources)
+            calls |= {position: work for position, work in zip(own, works, strict=True) if work}
+        return calls
+
     def _bind_steps(self) -> list[list[Work]]:
         """The work of each group."""
         stream = self._stream
         groups = [[self._plan.steps[position] for position in group] for group in self._groups]
         stream.context.load(kernel_of(group) for group in groups if isinstance(group[0], Launch))
-        return [[self._bind_joined(group)] if len(group) > 1 else self._bind_one(group[0]) for group in groups]
+        return [
+            [self._bind_joined(group)] if others else self._bind_one(first)
+            for group, (first, *others) in zip(groups, self._groups, strict=True)
+        ]
 
-    def _bind_one(self, step: Launch | LibraryProduct) -> list[Work]:
-        if isinstance(step, Launch):
-            return [self._stream.bind(step, self._memory.address)]
-        if self._cublas.accepts(step):
-            return [self._cublas.bind(step, self._memory.address)]
-        return [self._stream.bind(launch, self._memory.address) for launch in step.fallback]
+    def _bind_one(self, position: int) -> list[Work]:
+        if position in self._calls:
+            return [self._calls[position]]
+        step = self._plan.steps[position]
+        launches = step.fallback if isinstance(step, LibraryStep) else [step]
+        return [self._stream.bind(launch, self._memory.address) for launch in launches]
 
     def _bind_joined(self, launches: Sequence[Launch]) -> Work:
         words, blocks = joined_table(launches, self._memory.address), sum(launch.blocks for launch in launches)
@@ -180,18 +201,20 @@ class CudaReplay:
             addresses = [self._memory.address(view.buffer) for view in self._plan.returned]
             downloads = self._stream.transfers(list(zip(addresses, staging.returned, strict=True)), to_device=False)
 
-            def capture() -> Any:
-                works = [work for group in self._works for work in group]
-                return self._stream.capture([*self._uploads(staging, from_host), *works, *downloads])
-
-            try:
-                graph = capture()
-            except CublasError as error:
-                self._cublas.drop(error)
-                self._works = self._bind_steps()
-                graph = capture()
+            graph = self._capture(self._uploads(staging, from_host), downloads)
             staging.graphs[from_host] = self._own(graph, cu.cuGraphExecDestroy, self._resources)
         return staging.graphs[from_host]
+
+    def _capture(self, uploads: Sequence[Work], downloads: Sequence[Work]) -> Any:
+        """If a library fails, our kernels take its steps. The inputs may be in the arena, so nothing is tried anew."""
+        while True:
+            try:
+                return self._stream.capture([*uploads, *(work for group in self._works for work in group), *downloads])
+            except LibraryError as error:
+                self._libraries[error.library].drop(error)
+                steps = self._plan.steps
+                self._calls = {at: work for at, work in self._calls.items() if steps[at].library != error.library}
+                self._works = self._bind_steps()
 
     def _finish(self, staging: _Staging) -> list[Array]:
         if self._closed:

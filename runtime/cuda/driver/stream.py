@@ -121,7 +121,7 @@ class Stream:
                     work()
             finally:
                 # Until the capture ends, the stream is of no use. If it was invalidated, this raises in place of a
-                # work's own error: cuBLAS reports only that it failed.
+                # work's own error: a library reports only that it failed.
                 graph = call(cu.cuStreamEndCapture, self.handle)
                 cleanup.callback(cu.cuGraphDestroy, graph)
             return call(cu.cuGraphInstantiate, graph, 0)

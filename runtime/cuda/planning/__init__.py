@@ -9,7 +9,7 @@ from tapegraph.runtime.cuda.planning.batching import table_bytes
 from tapegraph.runtime.cuda.planning.pairs import pair_reductions
 from tapegraph.runtime.cuda.planning.scheduling import schedule
 from tapegraph.runtime.cuda.planning.selection import select_steps
-from tapegraph.runtime.cuda.planning.steps import LAUNCH_CYCLES, step_cycles
+from tapegraph.runtime.cuda.planning.steps import LAUNCH_CYCLES, reserved_buffers, step_cycles
 from tapegraph.runtime.plan import Planner
 
 # A map takes a launch for every 2**31 elements, hence the limit.
@@ -23,4 +23,5 @@ PLANNER = Planner(
     schedule=schedule,
     launch_cycles=LAUNCH_CYCLES,
     smallest_in_place=2**17,
+    reserved_buffers=reserved_buffers,
 )

@@ -7,6 +7,7 @@ from tapegraph.opcodes.primitives.formula import Map, storing
 from tapegraph.opcodes.primitives.nodes import Compute, Contract, Convolve, ConvPass, Node, Reduce, Scatter
 from tapegraph.opcodes.primitives.view import Buffer, allocate
 from tapegraph.runtime.cuda.planning.arguments import require_indexable
+from tapegraph.runtime.cuda.planning.cudnn import cudnn_steps
 from tapegraph.runtime.cuda.planning.depthwise import depthwise_launches, is_depthwise
 from tapegraph.runtime.cuda.planning.products import Contraction, product_steps
 from tapegraph.runtime.cuda.planning.reductions import reduce_launches
@@ -24,6 +25,8 @@ _KERNELS = {ConvPass.OUTPUT: "conv", ConvPass.INPUT: "conv_input", ConvPass.WEIG
 def select_steps(nodes: Sequence[Node], target: Target) -> list[Step]:
     def select(node: Node) -> Selection[Step]:
         copies: dict[Buffer, Copy] = {}
+        if by_library := cudnn_steps(node, copies, target, lambda plain: _steps(plain, {}, target.allow_tf32)):
+            return Selection(by_library, copies)
         return Selection(list(_steps(node, copies, target.allow_tf32)), copies)
 
     return select_by_pattern(nodes, select, target.keeps_copies)

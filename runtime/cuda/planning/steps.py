@@ -1,9 +1,10 @@
 """The steps of a CUDA plan."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 from tapegraph.opcodes.primitives.formula import Map
 from tapegraph.opcodes.primitives.nodes import ReduceOp
@@ -76,9 +77,56 @@ class Matrix(NamedTuple):
     batch_stride: int
 
 
+class LibraryStep(ABC):
+    """A call of one of NVIDIA's libraries. A plan cannot know whether that works, so it also holds our own kernels."""
+
+    library: ClassVar[str]
+    fallback: Sequence[Launch]
+
+    element_wise = False
+
+    @property
+    @abstractmethod
+    def kernel(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def result(self) -> Buffer: ...
+
+    @property
+    @abstractmethod
+    def operations(self) -> int: ...
+
+    @abstractmethod
+    def repeated(self, renaming: Renaming, commands: tuple[int, ...]) -> Self: ...
+
+    @property
+    def commands(self) -> tuple[int, ...]:
+        return self.fallback[0].commands
+
+    @property
+    def fallback_kernel(self) -> str:
+        """The name of the launch that does most of the fallback's work."""
+        return max(self.fallback, key=lambda launch: launch.operations).kernel
+
+    @property
+    def scratch(self) -> list[Buffer]:
+        """The buffers that it holds in case the library or the fallback needs them."""
+        return [*{buffer: None for launch in self.fallback for buffer in launch.writes if buffer is not self.result}]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        written = set(self.writes)
+        return [*{buffer: None for launch in self.fallback for buffer in launch.reads if buffer not in written}]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.result, *self.scratch]
+
+
 @dataclass(frozen=True)
-class LibraryProduct:
-    """``c = a @ b`` for cuBLAS. A plan cannot know whether that is installed, so it also holds our own kernels."""
+class LibraryProduct(LibraryStep):
+    """``c = a @ b`` for cuBLAS."""
 
     a: Matrix
     b: Matrix
@@ -90,20 +138,12 @@ class LibraryProduct:
     allow_tf32: bool
     fallback: Sequence[Launch]
 
+    library = "cuBLAS"
     kernel = "cublas"
-    element_wise = False
 
     @property
-    def commands(self) -> tuple[int, ...]:
-        return self.fallback[0].commands
-
-    @property
-    def reads(self) -> list[Buffer]:
-        return [buffer for launch in self.fallback for buffer in launch.reads]
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [buffer for launch in self.fallback for buffer in launch.writes]
+    def result(self) -> Buffer:
+        return self.c.view.buffer
 
     @property
     def operations(self) -> int:
@@ -114,13 +154,18 @@ class LibraryProduct:
         return replace(self, a=a, b=b, c=c, fallback=[launch.repeated(renaming, commands) for launch in self.fallback])
 
 
-Step: TypeAlias = Launch | LibraryProduct
+Step: TypeAlias = Launch | LibraryStep
+
+
+def reserved_buffers(step: Step) -> Sequence[Buffer]:
+    return step.scratch if isinstance(step, LibraryStep) else ()
 
 
 def step_cycles(steps: Sequence[Step]) -> Iterator[float]:
     for step in steps:
         # A step may use only a part of a buffer, and moves at most one float for each instruction.
-        moved = min(sum(buffer.nbytes for buffer in {*step.reads, *step.writes}), 4 * step.operations)
+        touched = {*step.reads, *step.writes}.difference(reserved_buffers(step))
+        moved = min(sum(buffer.nbytes for buffer in touched), 4 * step.operations)
         yield max(step.operations / _OPERATIONS_PER_CYCLE, moved / _BYTES_PER_CYCLE)
 
 

@@ -12,7 +12,7 @@ import tapegraph as tg
 from benchmarks.contenders import Work, record
 from tapegraph.opcodes.dtypes import FLOAT64
 from tapegraph.runtime.cuda.planning.batching import kernel_of
-from tapegraph.runtime.cuda.planning.steps import LibraryProduct
+from tapegraph.runtime.cuda.planning.steps import LibraryStep
 from tapegraph.runtime.cuda.specs import COPY, JoinedKernel
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.plan import make_plan
@@ -41,7 +41,7 @@ def kernels_of(tape, batch=1, allow_tf32=False):
         plan = make_plan(data, program, {"batch": batch}, Target("cuda", allow_tf32=allow_tf32))
         for group in plan.launches:
             steps = [plan.steps[position] for position in group]
-            launches = [[each] for each in steps[0].fallback] if isinstance(steps[0], LibraryProduct) else [steps]
+            launches = [[each] for each in steps[0].fallback] if isinstance(steps[0], LibraryStep) else [steps]
             kernels.update(map(kernel_of, launches))
     return kernels
 

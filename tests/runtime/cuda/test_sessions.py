@@ -25,7 +25,7 @@ def losses(session, batches):
 
 
 def holdings(driver):
-    """Modules and cuBLAS handles stay, for later sessions."""
+    """Modules and the libraries' handles stay, for later sessions."""
     objects = [value for value, _ in driver.objects.values() if type(value).__name__ not in ("Module", "Handle")]
     return len(objects), len(driver.device_memory), len(driver.pinned_memory)
 
