@@ -22,11 +22,12 @@ def profile(executor, program, inputs, runs):
     plan, replay = executor.prepare(program, [array.shape for array in arrays])
     recorded = decoded(executor.snapshot(), program).commands
     times, context, rows = np.array([replay.timed(arrays) for _ in range(runs)]), context_of(0), []
+    names = replay.kernel_names()
     for group in plan.launches:
         steps = [plan.steps[position] for position in group]
         commands = [recorded[position] for step in steps for position in step.commands]
         row = {
-            "kernel": steps[0].kernel,
+            "kernel": names[group[0]],
             "opcodes": " ".join(dict.fromkeys(command.instruction.name for command in commands)),
             "scope": commands[0].scope if commands else "",
             "seconds": float(np.median(times[:, group].sum(axis=1))),

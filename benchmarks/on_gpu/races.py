@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ TINY_RACES = [Race(Work("MLP", 2, "Adam"), {"graphs": 1.5})]
 # Of a copy's bandwidth, on an H100.
 BANDWIDTH_TARGET = 0.8
 PEERS = "eager", "graphs"
+WITHOUT_CUDNN = "tapegraph without cuDNN"
 COMPARED_STEPS = 3
 
 
@@ -62,9 +63,9 @@ def median_seconds(steps, seconds, rounds=5):
     return {name: float(np.median(each)) for name, each in samples.items()}
 
 
-def _executor(tape, allow_tf32=False):
+def _executor(tape, **settings):
     """Not a session, which is refused if any kernel fails the self-test. Each job here checks its own results."""
-    return closing(Executor(data_of(tape), choose_target("cuda", allow_tf32=allow_tf32)))
+    return closing(Executor(data_of(tape), choose_target("cuda", **settings)))
 
 
 def race(entry, peer_device, seconds, repeats):
@@ -86,9 +87,16 @@ def race(entry, peer_device, seconds, repeats):
     with tempfile.TemporaryDirectory() as folder:
         weights = contenders.save_weights(work, folder)
         tape = contenders.record(work, weights)
-        with _executor(tape, allow_tf32) as executor:
-            yield join({"tapegraph": lambda: float(executor.run("step", inputs)["result"])})
-            yield {"launches": launches.profile(executor, data_of(tape).program("step"), arrays, repeats)}
+        with ExitStack() as executors:
+            for name, key, allow_cudnn in (
+                ("tapegraph", "launches", True),
+                (WITHOUT_CUDNN, "launches_without_cudnn", False),
+            ):
+                executor = executors.enter_context(_executor(tape, allow_tf32=allow_tf32, allow_cudnn=allow_cudnn))
+                yield join({name: lambda executor=executor: float(executor.run("step", inputs)["result"])})
+                yield {key: (rows := launches.profile(executor, data_of(tape).program("step"), arrays, repeats))}
+                if not any(row["kernel"].startswith("cudnn") for row in rows):
+                    break
             for peer in PEERS:
                 yield join(pytorch.steps(work, weights, batch, peer_device, peer))
     require_alike(losses, allow_tf32)
@@ -96,7 +104,8 @@ def race(entry, peer_device, seconds, repeats):
 
 def _standings(times):
     """A peer counts with its faster layout."""
-    best = {peer: min(times[name] for name in times if name.startswith(peer)) for peer in PEERS if peer in times}
+    peers = [peer for peer in (WITHOUT_CUDNN, *PEERS) if peer in times]
+    best = {peer: min(times[name] for name in times if name.startswith(peer)) for peer in peers}
     ratios = {peer: took / times["tapegraph"] for peer, took in best.items()}
     words = [f"{1000 * times['tapegraph']:.4g} ms"]
     words += [f"{ratio:.2f} times as fast as {peer}" for peer, ratio in ratios.items()]
