@@ -104,4 +104,5 @@ def _may_alias(node: Compute, old: Buffer, new: Buffer) -> bool:
     if old in node.map.gathered or (node.core is not None and old in node.core.reads):
         return False
     views = [view for view in node.map.views if view.buffer in (old, new)]
-    return len({(view.offset, view.strides) for view in views}) == 1
+    # A row's one number is read all along the row, by several threads on a GPU.
+    return len({(view.offset, view.strides) for view in views}) == 1 and views[0].distinct == views[0].count

@@ -20,7 +20,8 @@ from tapegraph.opcodes.primitives.view import Buffer, Gather, Iota, Splat, View
 
 # How many formulas each cache holds.
 CACHED_FORMULAS = 2048
-_INPUTS = ("load", "iota", "gather")
+# The terms that have one of the inputs as their slot.
+VIEW_OPERATIONS = ("load", "iota", "gather")
 
 
 class Term(NamedTuple):
@@ -180,7 +181,7 @@ def _joined(first: Formula, second: Formula, sources: tuple[int, ...], constants
     """``sources`` has the new slot of each of the second's inputs, or ``~n`` for the first's result ``n``."""
     terms, numbers = dict(zip(first.terms, count())), list[int]()
     for operation, dtype, arguments, slot, literal in second.terms:
-        if operation in _INPUTS:
+        if operation in VIEW_OPERATIONS:
             if (slot := sources[slot]) < 0:
                 assert operation == "load"
                 numbers.append(first.results[~slot])
@@ -213,7 +214,7 @@ def _renumbered(formula: Formula, first_equal: tuple[int, ...]) -> tuple[Formula
         if missing := [argument for argument in arguments if argument not in numbers]:
             pending += reversed(missing)
             continue
-        if operation in _INPUTS:
+        if operation in VIEW_OPERATIONS:
             slot = inputs.setdefault(first_equal[slot], len(inputs))
         elif operation == "constant":
             slot = constants.setdefault(slot, len(constants))

@@ -43,6 +43,11 @@ def over_row(combine: ReduceOp, value: Expr) -> Expr:
     return Apply(f"row_{combine.value}", (value,), (*value.shape[:-1], 1), value.dtype)
 
 
+def row_combine(operation: str) -> ReduceOp:
+    """How a term of ``over_row`` combines."""
+    return ReduceOp(operation.removeprefix("row_"))
+
+
 @dataclass(frozen=True)
 class Reduce:
     """Combine the one result of ``source`` over the axes that it has beyond the node's own."""

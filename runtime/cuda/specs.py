@@ -86,6 +86,13 @@ class FormulaSlot(NamedTuple):
     bounds: int
     walks: int
     rank: int
+    # In a row-wise map, the views that have one element for each row.
+    per_row: tuple[int, ...] = ()
+
+    @property
+    def outputs(self) -> dict[int, int]:
+        """The term that each output stores, by the number of its view."""
+        return dict(enumerate(self.formula.results, self.views - len(self.formula.results)))
 
     @property
     def cursors(self) -> int:

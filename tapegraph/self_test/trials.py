@@ -11,7 +11,7 @@ import numpy as np
 
 from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.tape_data import TapeData
-from tapegraph.ops.activations import gelu, softplus, tanh
+from tapegraph.ops.activations import gelu, softmax, softplus, tanh
 from tapegraph.ops.functions import cos, log, sin, sqrt
 from tapegraph.ops.lookups import embedding
 from tapegraph.ops.losses import cross_entropy
@@ -81,6 +81,10 @@ def _formulas(make: Operands) -> list[Tensor]:
 def _sums(make: Operands) -> list[Tensor]:
     x = make.input(37, 300)
     return [x.sum(0), x.sum(1), x.amax(1), x.argmax(0), (x * x).sum()]
+
+
+def _rows(lengths: Sequence[int], make: Operands) -> list[Tensor]:
+    return [softmax(make.input(11, length), -1) * length for length in lengths]
 
 
 def _embedding_gradient(words: int, tokens: int, make: Operands) -> list[Tensor]:
@@ -156,6 +160,7 @@ SELF_TEST = (
     Trial("element-wise map", _formulas),
     Trial("random numbers", lambda make: [dropout(make.input(500), 0.5)]),
     Trial("reduction", _sums),
+    Trial("row-wise map", partial(_rows, (10, 301))),
     Trial("scatter", partial(_embedding_gradient, 11, 40)),
     Trial("matrix product", partial(_product, 35, 50, 40)),
     Trial("convolution", _convolution),
@@ -169,6 +174,7 @@ TRIALS = (
     *SELF_TEST,
     Trial("long reduction", lambda make: [make.input(3, 70_000).sum(1)]),
     Trial("batch norm", _batch_norm),
+    Trial("long rows", partial(_rows, (2500,))),
     Trial("long product", partial(_product, 9, 20_000, 40)),
     Trial("sorted scatter", partial(_embedding_gradient, 200, 2500)),
     Trial("scatter in place", _replaced_rows),

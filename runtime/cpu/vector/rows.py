@@ -13,7 +13,7 @@ from llvmlite import ir
 from tapegraph.opcodes.dtypes import BOOL
 from tapegraph.opcodes.primitives.expr import ROW_OPERATIONS
 from tapegraph.opcodes.primitives.formula import Formula
-from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.primitives.nodes import ReduceOp, row_combine
 from tapegraph.runtime.cpu.arguments import HEAVY_TERMS, SAVED_COLUMNS, TERMS_PER_LANE, Access
 from tapegraph.runtime.cpu.vector.emitter import FLAG, POINTER, WORD, Emitter, Value, stored_type
 from tapegraph.runtime.cpu.vector.evaluator import BETWEEN_LANES, BETWEEN_VECTORS, Evaluator
@@ -139,7 +139,7 @@ class _Total:
 
     def __init__(self, evaluator: Evaluator, index: int) -> None:
         term, emit = evaluator.formula.terms[index], evaluator.emit
-        self.combine, (self.argument,) = ReduceOp(term.operation.removeprefix("row_")), term.arguments
+        self.combine, (self.argument,) = row_combine(term.operation), term.arguments
         identity = emit.constant(evaluator.vector_type(term.dtype), self.combine.identity(term.dtype))
         self.empty = [identity, emit.constant(ir.VectorType(FLAG, evaluator.lanes), 0)]
         self._tracks_nan = identity.is_float and self.combine is not ReduceOp.SUM

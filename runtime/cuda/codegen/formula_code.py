@@ -3,10 +3,12 @@
 Only types, operation names and our own literals reach the text. Whatever came from a tape is an argument.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from tapegraph.opcodes.dtypes import BOOL, INT32, DType
-from tapegraph.opcodes.primitives.formula import Term
+from tapegraph.opcodes.primitives.formula import VIEW_OPERATIONS, Term
+from tapegraph.opcodes.primitives.nodes import ReduceOp
 from tapegraph.runtime.cuda.codegen.operations import KINDS, LIBRARY, cast_code, immediate, operation_code
 from tapegraph.runtime.cuda.specs import VEC4, FormulaSlot
 
@@ -41,6 +43,15 @@ class Scope:
         self.emit(*operation_code(operation, dtype, out, arguments, source))
         return out
 
+    def combined(self, combine: ReduceOp | None, dtype: DType, a: str, b: str) -> str:
+        if combine is ReduceOp.SUM:
+            return self.apply("add", dtype, [a, b], dtype)
+        if combine is ReduceOp.LAST:
+            return b
+        wins = self.apply("lt", BOOL, [b, a] if combine is ReduceOp.MAX else [a, b], dtype)
+        wins = self.apply("or", BOOL, [wins, self.apply("ne", BOOL, [a, a], dtype)], BOOL)
+        return self.apply("where", dtype, [wins, a, b], dtype)
+
     def move(self, kind: str, targets: Sequence[str], sources: Sequence[str]) -> None:
         self.emit(*(f"mov.{kind} {target}, {source};" for target, source in zip(targets, sources, strict=True)))
 
@@ -52,6 +63,14 @@ class Scope:
         body()
         self.emit(f"sub.s32 {left}, {left}, 1;")
         self.emit(f"@{self.value('pred', 'setp.gt.s32', left, 0)} bra {label};")
+
+    @contextmanager
+    def only_if(self, condition: str) -> Iterator[None]:
+        """Threads whose predicate is false skip what is emitted inside."""
+        label = f"$skip{len(self._code)}"
+        self.emit(f"@!{condition} bra {label};")
+        yield
+        self.emit(f"{label}:")
 
     def __str__(self) -> str:
         return "\n".join(["{", *self._declarations, *self._code, "}"])
@@ -103,10 +122,12 @@ class Vec4Code:
     """The formula at the vec4 where the cursors point.
 
     A vec4 that the row's end cuts short repeats its last cell, so that every lane reads and computes safely.
+    ``scalars`` has the registers of terms that are known already, and are the same in every lane.
     """
 
-    def __init__(self, code: SlotCode, cursors: Sequence[str]) -> None:
+    def __init__(self, code: SlotCode, cursors: Sequence[str], scalars: Mapping[int, str] | None = None) -> None:
         self._code, self._slot, self._cursors = code, code.slot, cursors
+        self._terms, self.scalars = code.slot.formula.terms, dict(scalars or {})
         self._cells = code.value("s32", "min.s32", cursors[-1], VEC4)
         last = code.value("s32", "sub.s32", self._cells, 1)
         self._lanes = [code.value("s32", "min.s32", last, lane) for lane in range(1, VEC4)]
@@ -115,35 +136,78 @@ class Vec4Code:
         return self._code.value("pred", "setp.gt.s32", self._cells, lane)
 
     def evaluate(self, core: Sequence[str] = ()) -> list[list[str]]:
-        """Emit the formula, and return each result's four registers."""
-        code, terms = self._code, self._slot.formula.terms
-        vec4s = {index: vec4 for index, term in enumerate(terms) if (vec4 := self._leaf_vec4(term, core))}
-        scalars = {index: value for index, term in enumerate(terms) if (value := self._scalar(term))}
-        work = [term.operation for term in terms if term.operation not in _LEAVES]
-        if len(work) <= MAX_UNROLLED_TERMS and not set(work) & {*LIBRARY, "div", "sqrt", "quotient"}:
-            lanes = [self._lane(vec4s, scalars, lane) for lane in range(VEC4)]
-            return [list(vec4) for vec4 in zip(*lanes, strict=True)]
+        """Emit the formula, and return each result's four registers. ``core`` has four for each core term's slot."""
+        return self.compute(self._slot.formula.results, {}, core)
+
+    def compute(
+        self, wanted: Sequence[int], held: Mapping[int, Sequence[str]], core: Sequence[str] = ()
+    ) -> list[list[str]]:
+        """The four registers of each wanted term. ``held`` has those of terms that need not be computed again."""
+        code, terms = self._code, self._terms
+        needed = self._needed(wanted, held)
+        fresh = [index for index in needed if index not in held]
+        vec4s = {index: self._copy(index, held[index]) for index in needed if index in held}
+        vec4s |= {index: vec4 for index in fresh if (vec4 := self._leaf_vec4(terms[index], core))}
+        self.scalars |= {index: value for index in fresh if (value := self._scalar(terms[index]))}
+
+        def lane(number: int) -> list[str]:
+            values = dict(self.scalars)
+            for index in needed:
+                own = vec4s[index][number] if index in vec4s else ""
+                if index in held:
+                    values[index] = self._unpacked(own, terms[index].dtype)
+                elif index not in values:
+                    values[index] = self._term(terms[index], own, values)
+            return [self._packed(values[index], terms[index].dtype) for index in wanted]
+
+        if self._unrolls([terms[index].operation for index in fresh if terms[index].operation not in _LEAVES]):
+            return [list(vec4) for vec4 in zip(*map(lane, range(VEC4)), strict=True)]
 
         # Registers cannot be indexed, so each iteration takes lane 0 and shifts the others down.
-        kinds = [_stored_kind(terms[result].dtype) for result in self._slot.formula.results]
+        kinds = [_stored_kind(terms[index].dtype) for index in wanted]
         results = [[code.register(kind) for _ in range(VEC4)] for kind in kinds]
 
         def iteration() -> None:
-            values = self._lane(vec4s, scalars, 0)
-            for kind, vec4, value in zip(kinds, results, values, strict=True):
+            for kind, vec4, value in zip(kinds, results, lane(0), strict=True):
                 code.move(kind, vec4, [*vec4[1:], value])
             for index, vec4 in vec4s.items():
-                code.move(self._vec4_kind(terms[index]), vec4[:-1], vec4[1:])
+                kind = _stored_kind(terms[index].dtype) if index in held else self._vec4_kind(terms[index])
+                code.move(kind, vec4[:-1], vec4[1:])
 
         code.loop(VEC4, iteration)
         return results
 
-    def store(self, results: Sequence[Sequence[str]]) -> None:
-        formula = self._slot.formula
-        for view, (result, vec4) in enumerate(
-            zip(formula.results, results, strict=True), self._slot.views - len(results)
-        ):
-            self._access(view, formula.terms[result].dtype, vec4, "st.global{kind} [{address}], {value};")
+    def compute_scalar(self, index: int) -> None:
+        """Add a term to ``scalars``, where its arguments are. If it has a view, that must not move inside a vec4."""
+        term = self._terms[index]
+        own = self._cursors[term.slot] if term.operation in VIEW_OPERATIONS else ""
+        own = self._load(term, own) if term.operation == "load" else own
+        self.scalars[index] = self._scalar(term) or self._term(term, own, self.scalars)
+
+    def store(self, view: int, vec4: Sequence[str]) -> None:
+        dtype = self._terms[self._slot.outputs[view]].dtype
+        self._access(view, dtype, vec4, "st.global{kind} [{address}], {value};")
+
+    def store_scalar(self, view: int) -> None:
+        index = self._slot.outputs[view]
+        dtype = self._terms[index].dtype
+        address, value = self._address(view, dtype, self._cursors[view]), self._packed(self.scalars[index], dtype)
+        self._code.emit(f"st.global.{_memory_kind(dtype)} [{address}], {value};")
+
+    def _unrolls(self, work: Sequence[str]) -> bool:
+        return len(work) <= MAX_UNROLLED_TERMS and not set(work) & {*LIBRARY, "div", "sqrt", "quotient"}
+
+    def _needed(self, wanted: Sequence[int], held: Container[int]) -> list[int]:
+        """The wanted terms in order, with all that they take back to the held ones, but for the scalars."""
+        needed = set(wanted)
+        for index in reversed(range(len(self._terms))):
+            if index in needed and index not in held and index not in self.scalars:
+                needed.update(self._terms[index].arguments)
+        return sorted(needed - self.scalars.keys())
+
+    def _copy(self, index: int, vec4: Sequence[str]) -> list[str]:
+        kind = _stored_kind(self._terms[index].dtype)
+        return [self._code.value(kind, f"mov.{kind}", value) for value in vec4]
 
     def _vec4_kind(self, term: Term) -> str:
         return "s32" if term.operation in ("iota", "gather") else _stored_kind(term.dtype)
@@ -179,34 +243,29 @@ class Vec4Code:
     def _unpacked(self, stored: str, dtype: DType) -> str:
         return self._code.apply("cast", BOOL, [stored], INT32) if dtype == BOOL else stored
 
-    def _lane(self, vec4s: dict[int, list[str]], scalars: dict[int, str], lane: int) -> list[str]:
-        code, terms, results = self._code, self._slot.formula.terms, self._slot.formula.results
-        values: list[str] = []
-        for index, term in enumerate(terms):
-            arguments = [values[argument] for argument in term.arguments]
-            if index in scalars:
-                values.append(scalars[index])
-            elif term.operation == "iota":
-                values.append(code.register(KINDS[term.dtype]))
-                code.emit(cast_code(values[-1], term.dtype, vec4s[index][lane], INT32))
-            elif term.operation == "gather":
-                values.append(self._gather(term, vec4s[index][lane], arguments[0]))
-            elif index in vec4s:
-                values.append(self._unpacked(vec4s[index][lane], term.dtype))
-            else:
-                values.append(code.apply(term.operation, term.dtype, arguments, terms[term.arguments[-1]].dtype))
-        return [
-            code.apply("cast", INT32, [values[result]], BOOL) if terms[result].dtype == BOOL else values[result]
-            for result in results
-        ]
+    def _packed(self, value: str, dtype: DType) -> str:
+        return self._code.apply("cast", INT32, [value], BOOL) if dtype == BOOL else value
 
-    def _gather(self, term: Term, origin: str, shift: str) -> str:
-        code = self._code
-        offset = code.value("s32", "add.s32", origin, code.value("s32", "cvt.s32.s64", shift))
-        base = code.argument("u64", self._slot.address_at(term.slot))
-        address = code.value("u64", "mad.wide.s32", offset, term.dtype.itemsize, base)
-        loaded = code.value(_stored_kind(term.dtype), f"ld.global.{_memory_kind(term.dtype)}", f"[{address}]")
-        return self._unpacked(loaded, term.dtype)
+    def _term(self, term: Term, own: str, values: Mapping[int, str]) -> str:
+        """One lane's value. ``own`` is that lane of the term's ``_leaf_vec4``, if it has one."""
+        code, arguments = self._code, [values[argument] for argument in term.arguments]
+        if term.operation == "iota":
+            position = code.register(KINDS[term.dtype])
+            code.emit(cast_code(position, term.dtype, own, INT32))
+            return position
+        if term.operation == "gather":
+            own = self._load(term, code.value("s32", "add.s32", own, code.value("s32", "cvt.s32.s64", *arguments)))
+        if own:
+            return self._unpacked(own, term.dtype)
+        return code.apply(term.operation, term.dtype, arguments, self._terms[term.arguments[-1]].dtype)
+
+    def _load(self, term: Term, offset: str) -> str:
+        address = self._address(term.slot, term.dtype, offset)
+        return self._code.value(_stored_kind(term.dtype), f"ld.global.{_memory_kind(term.dtype)}", f"[{address}]")
+
+    def _address(self, view: int, dtype: DType, offset: str) -> str:
+        base = self._code.argument("u64", self._slot.address_at(view))
+        return self._code.value("u64", "mad.wide.s32", offset, dtype.itemsize, base)
 
     def _offsets(self, view: int) -> list[str]:
         first, stride = self._cursors[view], self._code.argument("s32", self._slot.cursor_at(view) + 4)

@@ -11,7 +11,8 @@ from itertools import chain
 from tapegraph.opcodes.dtypes import DType
 from tapegraph.runtime.cuda.codegen.formula_code import Scope, SlotCode, Vec4Code
 from tapegraph.runtime.cuda.codegen.operations import KINDS, LIBRARY, immediate
-from tapegraph.runtime.cuda.codegen.totals import combined, merged
+from tapegraph.runtime.cuda.codegen.row_code import RowCode, RowPlace
+from tapegraph.runtime.cuda.codegen.totals import merged
 from tapegraph.runtime.cuda.specs import VEC4, Kernel
 
 _PLACEHOLDER = re.compile(r"// placeholder (\w+) (\d+):(.*)=(.*)")
@@ -99,7 +100,11 @@ class _Placeholders:
         cursors = code.starts()
         code.walk(0, index, cursors)
         vec4 = Vec4Code(code, cursors)
-        vec4.store(vec4.evaluate(core))
+        for view, values in zip(code.slot.outputs, vec4.evaluate(core), strict=True):
+            vec4.store(view, values)
+
+    def apply_rows(self, code: SlotCode, _: Sequence[str], *place: str) -> None:
+        RowCode(code, RowPlace(*place), in_registers=self._kernel.template.name == "rows").emit()
 
     def identity(self, code: Scope, outputs: Sequence[str]) -> None:
         assert self._kernel.combine is not None
@@ -107,7 +112,7 @@ class _Placeholders:
         code.move(KINDS[self._dtype], outputs, [value] * len(outputs))
 
     def combine(self, code: Scope, outputs: Sequence[str], a: str, b: str) -> None:
-        code.move(KINDS[self._dtype], outputs, [combined(code, self._kernel.combine, self._dtype, a, b)])
+        code.move(KINDS[self._dtype], outputs, [code.combined(self._kernel.combine, self._dtype, a, b)])
 
     def merge(self, code: Scope, outputs: Sequence[str], *both: str) -> None:
         a, b = both[: len(outputs)], both[len(outputs) :]

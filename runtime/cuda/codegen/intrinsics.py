@@ -23,6 +23,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _CONSTRAINTS = {"i32": "r", "i64": "l", "float": "f", "double": "d"}
+# NVVM's number for the address space of shared memory.
+_SHARED_SPACE = 3
 
 
 def inline(function: Function) -> Function:
@@ -109,6 +111,12 @@ def apply_map(_: Any, index: Any) -> Any:
 
 
 @_intrinsic
+def apply_rows(_: Any, row: Any, lane: Any, lane_bits: Any, vec4s: Any, exchanged: Any) -> Any:
+    """A thread's part in a row-wise formula: see ``row_code.RowPlace``. Every thread of the block must get here."""
+    return _placeholder("apply_rows", 0, types.void, [], *[types.int32] * 5)
+
+
+@_intrinsic
 def identity(_: Any, like: Any) -> Any:
     """The identity of the kernel's way to combine, in the type that ``like`` points to."""
     return _placeholder("identity", 0, like.dtype, [like])
@@ -163,6 +171,17 @@ def pointer(_: Any, array: Any) -> Any:
         return context.make_array(array)(context, builder, arguments[0]).data
 
     return types.CPointer(array.dtype)(array), generate
+
+
+@_intrinsic
+def shared_address(_: Any, base: Any) -> Any:
+    """What ``ld.shared`` takes, for a pointer into shared memory."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
+        in_shared = arguments[0].type.pointee.as_pointer(_SHARED_SPACE)
+        return builder.ptrtoint(builder.addrspacecast(arguments[0], in_shared), _I32)
+
+    return types.int32(base), generate
 
 
 @_intrinsic

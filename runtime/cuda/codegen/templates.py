@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from numpy import int32
+from numpy import int32, int64
 
 from tapegraph.runtime.cuda.codegen.intrinsics import (
     Pointer,
     apply_epilogue,
     apply_map,
+    apply_rows,
     as_words,
     cuda,
     evaluate,
@@ -21,8 +22,10 @@ from tapegraph.runtime.cuda.codegen.intrinsics import (
     merge,
     pointer,
     select_item,
+    shared_address,
     store_vec4,
 )
+from tapegraph.runtime.cuda.codegen.row_code import EXCHANGED_CELLS
 from tapegraph.runtime.cuda.specs import COPIED_BYTES, THREADS, VEC4, WARP
 
 
@@ -106,3 +109,12 @@ def make_reduce(element: Any, totals: int) -> Callable[..., None]:
                 apply_epilogue(1, item, fold(total) if along_depth else total)
 
     return reduce
+
+
+def map_rows(rows: int, vec4s: int, lane_bits: int) -> None:
+    """``2**lane_bits`` neighbouring threads share a row, and take its vec4s in turn."""
+    exchanged = pointer(cuda.shared.array(EXCHANGED_CELLS, int64))
+    thread = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
+    row, lane = thread >> lane_bits, thread & ((1 << lane_bits) - 1)
+    own = ((vec4s - lane - 1) >> lane_bits) + 1 if row < rows else 0
+    apply_rows(min(row, rows - 1), lane, lane_bits, own, shared_address(exchanged))

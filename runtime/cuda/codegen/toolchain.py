@@ -37,6 +37,8 @@ def _function(template: KernelTemplate, element: Any) -> Callable[..., None]:
     plain: dict[str, Callable[..., None]] = {
         "copy": templates.copy_two,
         "map": templates.map_vec4s,
+        "rows": templates.map_rows,
+        "long_rows": templates.map_rows,
         "scatter": scatter_templates.scatter,
         "sort_runs": scatter_templates.sort_runs,
         "merge_runs": scatter_templates.merge_runs,

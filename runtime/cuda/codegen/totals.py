@@ -1,4 +1,4 @@
-"""The PTX that combines running totals: of a scatter, and of each kind of reduction."""
+"""The PTX that merges the running totals of each kind of reduction."""
 
 from collections.abc import Sequence
 
@@ -9,23 +9,13 @@ from tapegraph.runtime.cuda.codegen.operations import KINDS, immediate
 from tapegraph.runtime.cuda.specs import Kernel
 
 
-def combined(code: Scope, combine: ReduceOp | None, dtype: DType, a: str, b: str) -> str:
-    if combine is ReduceOp.SUM:
-        return code.apply("add", dtype, [a, b], dtype)
-    if combine is ReduceOp.LAST:
-        return b
-    wins = code.apply("lt", BOOL, [b, a] if combine is ReduceOp.MAX else [a, b], dtype)
-    wins = code.apply("or", BOOL, [wins, code.apply("ne", BOOL, [a, a], dtype)], BOOL)
-    return code.apply("where", dtype, [wins, a, b], dtype)
-
-
 def merged(code: Scope, kernel: Kernel, a: Sequence[str], b: Sequence[str]) -> list[str]:
     """The totals of two sets of terms, from those of each."""
     dtype = kernel.template.dtype
     assert dtype is not None
     if kernel.template.name == "moments":
         return _merged_moments(code, dtype, a, b)
-    return [combined(code, kernel.combine, dtype, *pair) for pair in zip(a, b, strict=True)]
+    return [code.combined(kernel.combine, dtype, *pair) for pair in zip(a, b, strict=True)]
 
 
 def _merged_moments(code: Scope, dtype: DType, a: Sequence[str], b: Sequence[str]) -> list[str]:

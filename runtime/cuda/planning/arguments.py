@@ -97,7 +97,9 @@ class Arguments:
     @cached_property
     def slot(self) -> FormulaSlot:
         rank = max(USUAL_RANK, *map(len, self.walks))
-        return FormulaSlot(self.formula, len(self.views), len(self.bounds), len(self.walks), rank)
+        along_row = self.walks[-1][-1].strides if self.formula.is_row_wise else ()
+        per_row = tuple(view for view, stride in enumerate(along_row) if not stride)
+        return FormulaSlot(self.formula, len(self.views), len(self.bounds), len(self.walks), rank, per_row)
 
     def count(self, walk: int) -> int:
         """How many indices the walk has."""

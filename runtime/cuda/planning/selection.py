@@ -11,6 +11,7 @@ from tapegraph.runtime.cuda.planning.cudnn import cudnn_steps
 from tapegraph.runtime.cuda.planning.depthwise import depthwise_launches, is_depthwise
 from tapegraph.runtime.cuda.planning.products import Contraction, product_steps
 from tapegraph.runtime.cuda.planning.reductions import reduce_launches
+from tapegraph.runtime.cuda.planning.rows import row_launch
 from tapegraph.runtime.cuda.planning.scatters import scatter_launches
 from tapegraph.runtime.cuda.planning.steps import Step, map_launches
 from tapegraph.runtime.devices import Target
@@ -43,7 +44,7 @@ def _steps(node: Node, copies: dict[Buffer, Copy], allow_tf32: bool) -> Iterable
         case Compute(Convolve() as core):
             return _convolution_steps(node, core, copies, allow_tf32)
     assert isinstance(node, Compute)
-    return map_launches(node.map, node.commands)
+    return map_launches(node.map, node.commands) if node.element_wise else [row_launch(node.map, node.commands)]
 
 
 def _convolution_steps(node: Compute, core: Convolve, copies: dict[Buffer, Copy], allow_tf32: bool) -> Iterator[Step]:

@@ -14,7 +14,7 @@ from tapegraph.tape import data_of
 from tests.support import relative_error
 
 
-def run(function, x, with_gradient=False):
+def run(function, x, with_gradient=False, device="cpu"):
     """The kernels that touch as much as ``x``, and the result, or the gradient of its product with ``x`` reversed."""
     tape = tg.Tape()
     operand = tape.parameter("x", x)
@@ -24,7 +24,7 @@ def run(function, x, with_gradient=False):
             y.backward(tape.state("dy", x[::-1].copy()) if y.ndim else None)
         tape.output("y", y)
         tape.output("result", operand.grad if with_gradient else y)
-    data, target = data_of(tape), replace(choose_target("cpu", 2), guard_bytes=64)
+    data, target = data_of(tape), replace(choose_target(device, 2), guard_bytes=64)
     steps = make_plan(data, data.programs["main"], {"batch": 1}, target).steps
     with closing(Executor(data, target)) as executor:
         result = executor.run("main", {})["result"]
