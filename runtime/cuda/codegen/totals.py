@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from tapegraph.opcodes.dtypes import BOOL, FLOAT32, DType
-from tapegraph.opcodes.primitives.nodes import ReduceOp
+from tapegraph.opcodes.dtypes import FLOAT32, DType
 from tapegraph.runtime.cuda.codegen.formula_code import Scope
 from tapegraph.runtime.cuda.codegen.operations import KINDS, immediate
 from tapegraph.runtime.cuda.specs import Kernel
