@@ -6,6 +6,8 @@ result for one value serves every other of its pattern, once the buffers have be
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from tapegraph.opcodes.primitives.formula import Formula, Map
@@ -39,7 +41,7 @@ def renamed(value: Any, renaming: Renaming) -> Any:
         return getattr(kind, "_make", kind)([renamed(item, renaming) for item in value])
     if isinstance(value, Buffer):
         return renaming[value]
-    if names := _field_names(value):
+    if names := _field_names(kind):
         return kind(*[renamed(getattr(value, name), renaming) for name in names])
     return value
 
@@ -68,16 +70,17 @@ def _described(values: Iterable[Any], slots: dict[Buffer, int]) -> list[Hashable
             described.append((kind, *_described(value, slots)))
         elif isinstance(value, Buffer):
             described.append((Buffer, slots.setdefault(value, len(slots))))
-        elif names := _field_names(value):
+        elif names := _field_names(kind):
             described.append((kind, *_described([getattr(value, name) for name in names], slots)))
         else:
             described.append(repr(value) if isinstance(value, float) else value)
     return described
 
 
-def _field_names(value: object) -> Iterable[str]:
+@cache
+def _field_names(kind: type) -> Sequence[str]:
     """Those of a dataclass that may hold buffers."""
-    return () if type(value) is Formula else getattr(value, "__dataclass_fields__", ())
+    return [field.name for field in fields(kind)] if is_dataclass(kind) and kind is not Formula else ()
 
 
 class Memo(dict[Hashable, tuple[Sequence[Buffer], T]], Generic[T]):
