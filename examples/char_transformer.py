@@ -85,6 +85,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", type=Path, metavar="FILE")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     options = parser.parse_args()
     context, generator = options.context, np.random.default_rng(options.seed)
 
@@ -99,7 +100,7 @@ def main():
     print(f"{len(text):,} characters, of {len(alphabet)} kinds: guessing has a loss of {math.log(len(alphabet)):.3f}")
 
     tape = record(CharTransformer(len(alphabet), context, options.width, options.layers), context, options.seed)
-    with tg.Session(tape, options.device) as session:
+    with tg.Session(tape, options.device, precision=options.precision) as session:
         for step in range(1, options.steps + 1):
             # The rate rises over the first tenth of the run, and then falls.
             session.write("lr", options.lr * np.interp(step / options.steps, [0, 0.1, 1], [0, 1, 0.05]))

@@ -64,8 +64,11 @@ def main():
     parser.add_argument("--train", type=int, default=4000, help="how many digits to train on")
     parser.add_argument("--test", type=int, default=1000, help="how many others to test on")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     options = parser.parse_args()
     folder, device = options.folder, ("--device", options.device)
+    if options.precision != "float32":
+        device += "--precision", options.precision
 
     folder.mkdir(parents=True, exist_ok=True)
     untrained, trained, data = folder / "cnn.tape", folder / "trained.tape", folder / "train.npz"

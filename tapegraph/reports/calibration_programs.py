@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tapegraph.ops.activations import gelu, softmax
+from tapegraph.ops.attention import scaled_dot_product_attention
 from tapegraph.ops.lookups import embedding
 from tapegraph.ops.normalization import batch_norm, layer_norm
 from tapegraph.ops.products import linear
@@ -49,6 +50,8 @@ CONVOLUTIONS = [
     (2, 16, 448, 448, 5, 1, 448),
     (4, 44, 112, 112, 3, 2, 112),
 ]
+# Heads, tokens and features.
+ATTENTIONS = [(2, 20, 16), (8, 72, 48), (4, 320, 80)]
 # Images, their side and channels, for the operations that go through a tensor a few times.
 FEATURE_MAPS = [(1, 6, 48), (2, 16, 80), (4, 26, 208), (10, 50, 112)]
 
@@ -78,6 +81,8 @@ def operations(target: Target) -> Iterator[Tape]:
             convolve = _on_images(partial(conv2d, stride=stride, padding=kernel // 2, groups=groups))
             weights = filters, channels // groups, kernel, kernel
             yield _program(convolve, trains, (images * scale, side, side, channels), weights, (filters,))
+        for heads, tokens, features in ATTENTIONS:
+            yield _program(scaled_dot_product_attention, trains, *[(scale, heads, tokens, features)] * 3)
     for images, side, channels in FEATURE_MAPS:
         shape, affine = (images * scale, side, side, channels), [(channels,)] * 2
         yield _program(lambda x: x @ x.transpose(2, 3), True, shape)

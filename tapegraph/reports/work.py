@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapegraph.opcodes.primitives.nodes import Compute, Convolve, ConvPass, Product
+from tapegraph.opcodes.dtypes import sum_dtype
+from tapegraph.opcodes.primitives.attention import AttentionPass
+from tapegraph.opcodes.primitives.nodes import Compute, Convolve, ConvPass, Node, Product
 from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.runtime.graph import Graph
 from tapegraph.runtime.node_work import work_of
@@ -23,7 +25,7 @@ class Work(NamedTuple):
     flops: float
     fewest_flops: float
     bytes: int
-    # The type that it multiplies in, if it is a product. Only their counts are exact: the others are conventions.
+    # The type of its sums, if it is a product. Only their counts are exact: the others are conventions.
     product_dtype: str | None
 
 
@@ -42,7 +44,8 @@ def step_work(plan: Plan, seconds: Sequence[float]) -> list[Work]:
         for index, share in _shares(chosen, seconds):
             flops[index] += count * share
             fewest[index] += count * share * min(fraction, _unpadded_fraction(multiplying.get(index)))
-    dtypes = {index: node.reads[0].dtype.name for index, node in multiplying.items()}
+    # Attention is left out, as a mask may spare it any part of its work.
+    dtypes = {at: sum_dtype(node.reads[0].dtype).name for at, node in multiplying.items() if isinstance(node, Compute)}
     moved = [sum(nbytes for _, nbytes in touched) for touched in touched_bytes(plan, seconds)]
     return [Work(flops[at], fewest[at], moved[at], dtypes.get(at)) for at in range(len(moved))]
 
@@ -62,12 +65,11 @@ def _shares(indices: Sequence[int], seconds: Sequence[float]) -> list[tuple[int,
     return [(index, seconds[index] / took if took else 1 / len(indices)) for index in indices]
 
 
-def _multiplying_steps(plan: Plan) -> dict[int, Compute]:
-    """With the product that each belongs to."""
+def _multiplying_steps(plan: Plan) -> dict[int, Node]:
+    """With the product or the attention that each belongs to."""
     nodes, multiplying = plan.graph.nodes, {}
     of_nodes = {buffer for node in nodes for buffer in (*node.reads, *node.writes)}
-    products = [node for node in nodes if isinstance(node, Compute) and isinstance(node.core, Product)]
-    of_products = {buffer: node for node in products for buffer in node.writes}
+    of_products = {buffer: node for node in nodes if _multiplies(node) for buffer in node.writes}
     # Backwards, since a step that fills a product's workspace is part of that product.
     for index, step in reversed(list(enumerate(plan.steps))):
         if node := next(filter(None, map(of_products.get, step.writes)), None):
@@ -77,9 +79,13 @@ def _multiplying_steps(plan: Plan) -> dict[int, Compute]:
     return multiplying
 
 
-def _unpadded_fraction(node: Compute | None) -> float:
+def _multiplies(node: Node) -> bool:
+    return isinstance(node, AttentionPass) or (isinstance(node, Compute) and isinstance(node.core, Product))
+
+
+def _unpadded_fraction(node: Node | None) -> float:
     """A kernel may leave out a convolution's terms that lie in the padding."""
-    if node is None or not isinstance(core := node.core, Convolve):
+    if not isinstance(node, Compute) or not isinstance(core := node.core, Convolve):
         return 1
     a, b, result = core.a.shape, core.b.shape, node.map.shape
     x, w, y = {ConvPass.OUTPUT: (a, b, result), ConvPass.INPUT: (result, b, a), ConvPass.WEIGHT: (a, result, b)}[
