@@ -69,6 +69,8 @@ class Tile(NamedTuple):
     transposed: bool = False
     # Whether every run is one step.
     single_steps: bool = False
+    # The cache lines of the next panel that each step prefetches. Few tiles must each take more of them.
+    prefetches: int = 1
     # A formula to apply to the sums in their registers. Its operands are all matrices of the sums' type.
     epilogue: Formula | None = None
 

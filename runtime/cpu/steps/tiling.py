@@ -9,7 +9,7 @@ from tapegraph.opcodes.dtypes import DType
 from tapegraph.opcodes.sizes import ceil_div
 from tapegraph.runtime.cpu.arguments import Lanes, Tile, Tiling
 from tapegraph.runtime.cpu.calls import Routine
-from tapegraph.runtime.cpu.machine import Machine, narrowed
+from tapegraph.runtime.cpu.machine import CACHE_LINE, Machine, narrowed
 
 # A tile's rows are limited, as each one's address takes an integer register.
 MAX_TILE_ROWS = 8
@@ -86,6 +86,8 @@ def tiling_of(choice: TileChoice, dtype: DType, rows: int, columns: int, column_
 
     def routine(height: int, used: int) -> Routine | int:
         shape = tile._replace(rows=height, vectors=ceil_div(used, per_vector), ragged=used % per_vector > 0)
+        if height == tile.rows and tile.along is Lanes.COLUMNS:
+            shape = shape._replace(prefetches=ceil_div(used * dtype.itemsize, CACHE_LINE * max(1, rows // height)))
         return Routine("vector.tiles.multiply", (shape,)) if height and used else 0
 
     whole, spare = width if columns >= width else 0, columns % width

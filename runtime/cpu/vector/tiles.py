@@ -147,7 +147,7 @@ def _add_inside(
 
 def _outer_products(tile: Tile, vector: Type, header: Any, mask: Value | None, tiles: Value) -> _AddRun:
     emit, last, left_step, right_step = tiles.emit, tile.vectors - 1, header.left_step, header.right_step
-    ahead_step = (tiles.like(tile.vectors * _bytes(vector)) / tiles).at_most(CACHE_LINE)
+    ahead_step = (tiles.like(tile.vectors * _bytes(vector)) / tiles).at_most(tile.prefetches * CACHE_LINE)
 
     def load_row(start: Value) -> list[Value]:
         return [start.shifted(i * _bytes(vector)).load(vector, mask if i == last else None) for i in range(last + 1)]
@@ -167,7 +167,8 @@ def _outer_products(tile: Tile, vector: Type, header: Any, mask: Value | None, t
             return [carried[0], *add_step(run.left_rows, run.left_offset, run.right, carried[1:])]
         with emit.loop(run.length, carried=[run.left_offset, run.right, *carried]) as k:
             offset, right, ahead, *sums = k.carried
-            ahead.prefetch()
+            for line in range(tile.prefetches):
+                ahead.shifted(line * CACHE_LINE).prefetch()
             if tile.transposed:  # Prefetch for the tiles further down.
                 run.left_rows[0].shifted(offset).shifted(2 * CACHE_LINE).prefetch()
             sums = add_step(run.left_rows, offset, right, sums)
