@@ -62,11 +62,11 @@ def cuda(request):
 
 @pytest.fixture
 def tensor_cores(cuda):
-    """For tests that demand TF32's rounding. An older GPU rightly computes in float32."""
+    """For tests that demand rounding to TF32 or bfloat16. An older GPU rightly computes in float32."""
     from tapegraph.runtime.cuda.driver.api import usable_gpu
 
     if usable_gpu(0).capability < TENSOR_CORE_CAPABILITY:
-        pytest.skip("this GPU has no TF32")
+        pytest.skip("this GPU has neither TF32 nor bfloat16")
 
 
 @pytest.fixture

@@ -25,16 +25,21 @@ def place(inputs, device):
     return {name: each.pin_memory() if device == "cuda" else each for name, each in tensors.items()}, inputs
 
 
-def steps(work, weights, batch, device, peer):
+def steps(work, weights, batch, device, peer, precision="float32"):
     """For the peer "eager" or "graphs", a step in each layout that suits the model."""
     layouts = {peer: torch.contiguous_format}
     if batch["x"].ndim == 4:
         layouts[f"{peer}, channels-last"] = torch.channels_last
-    return {name: _step(work, weights, batch, device, layout, peer == "graphs") for name, layout in layouts.items()}
+    graphed = peer == "graphs"
+    return {name: _step(work, weights, batch, device, layout, graphed, precision) for name, layout in layouts.items()}
 
 
-def _step(work, weights, batch, device, layout, graphed):
+def _step(work, weights, batch, device, layout, graphed, precision):
     module = contenders.pytorch_module(work, weights).to(device, memory_format=layout)
+    if precision == "bfloat16":
+        # Autocast's cache of rounded weights does not suit a capture. The loss is taken in float32, as ours is.
+        forward = torch.autocast(device, torch.bfloat16, cache_enabled=False)(module.forward)
+        module.forward = lambda x: forward(x).float()
     x, y = batch["x"].to(device).clone(memory_format=layout), batch["y"].to(device).clone()
     # Fused SGD needs no such setting: it counts no steps.
     settings = {"capturable": graphed} if work.optimizer == "Adam" else {}

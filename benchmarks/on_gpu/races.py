@@ -21,9 +21,10 @@ class Race(NamedTuple):
     # What is aimed at on an H100: a peer's time over ours.
     targets: dict[str, float]
     allow_tf32: bool = False
+    precision: str = "float32"
 
     def __str__(self):
-        return self.work.model + (" TF32" if self.allow_tf32 else "")
+        return self.work.model + " TF32" * self.allow_tf32 + " bfloat16" * (self.precision == "bfloat16")
 
 
 # The most telling come first.
@@ -33,6 +34,8 @@ RACES = [
     Race(Work("Transformer", 16, "Adam"), {"graphs": 1.2}),
     Race(Work("ResNet-18", 64, "SGD"), {"graphs": 1}),
     Race(Work("ResNet-18", 64, "SGD"), {"graphs": 1}, allow_tf32=True),
+    Race(Work("ResNet-18", 64, "SGD"), {}, precision="bfloat16"),
+    Race(Work("Transformer", 16, "Adam"), {}, precision="bfloat16"),
     Race(Work("Embedding", 64, "Adam"), {}),
     Race(Work("LeNet-5", 32, "Adam"), {"eager": 5, "graphs": 1.2}),
 ]
@@ -72,7 +75,7 @@ def race(entry, peer_device, seconds, repeats):
     """Contenders join one at a time, ours first. So one that fails costs none of the figures before it."""
     from benchmarks.on_gpu import launches, pytorch
 
-    work, targets, allow_tf32 = entry
+    work, targets, allow_tf32, precision = entry
     pytorch.configure(allow_tf32)
     yield {"work": str(work), "peer": f"PyTorch {pytorch.torch.__version__} on {peer_device}", "target": targets}
     arrays = contenders.feed(work)
@@ -92,14 +95,15 @@ def race(entry, peer_device, seconds, repeats):
                 ("tapegraph", "launches", True),
                 (WITHOUT_CUDNN, "launches_without_cudnn", False),
             ):
-                executor = executors.enter_context(_executor(tape, allow_tf32=allow_tf32, allow_cudnn=allow_cudnn))
+                settings = {"allow_tf32": allow_tf32, "precision": precision, "allow_cudnn": allow_cudnn}
+                executor = executors.enter_context(_executor(tape, **settings))
                 yield join({name: lambda executor=executor: float(executor.run("step", inputs)["result"])})
                 yield {key: (rows := launches.profile(executor, data_of(tape).program("step"), arrays, repeats))}
                 if not any(row["kernel"].startswith("cudnn") for row in rows):
                     break
             for peer in PEERS:
-                yield join(pytorch.steps(work, weights, batch, peer_device, peer))
-    require_alike(losses, allow_tf32)
+                yield join(pytorch.steps(work, weights, batch, peer_device, peer, precision))
+    require_alike(losses, rounds=allow_tf32 or precision == "bfloat16")
 
 
 def _standings(times):
@@ -112,10 +116,10 @@ def _standings(times):
     return {"seconds": times, "speed_up": ratios, "summary": ", ".join(words)}
 
 
-def require_alike(losses, allow_tf32):
+def require_alike(losses, rounds):
     """A few small steps hardly move a loss, so its change is compared too: that shows the gradients and the update."""
     (first, ours), *others = losses.items()
-    tolerance, change = 1e-2 if allow_tf32 else 1e-3, ours[-1] - ours[0]
+    tolerance, change = 1e-2 if rounds else 1e-3, ours[-1] - ours[0]
     for name, theirs in others:
         if not (np.allclose(theirs, ours, tolerance, 0) and np.isclose(theirs[-1] - theirs[0], change, 0.1, 0)):
             raise AssertionError(f"the losses are {theirs} for {name}, but {ours} for {first}")

@@ -12,7 +12,7 @@ def open_backend(target: Target) -> Backend:
     require_software()
     from tapegraph.runtime.cuda.driver.device import CudaBackend
 
-    return CudaBackend(target.ordinal)
+    return CudaBackend(target)
 
 
 def identity(target: Target) -> str:

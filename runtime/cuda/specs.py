@@ -4,6 +4,7 @@ A kernel is a template, written in Numba and compiled once, with the PTX of a fo
 Threads work on a vec4: up to four neighbours along one axis, which one 128-bit access can move.
 """
 
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -32,9 +33,17 @@ SORTED_RUN, MERGED_RUNS = 2048, 8
 # The results along a row that one thread of a depthwise convolution computes.
 STRIP = 4
 NO_FORMULA = Formula((), ())
-# The oldest GPUs that the CUDA 13 toolchain serves, and the first with TF32.
+# The oldest GPUs that the CUDA 13 toolchain serves, and the first with TF32 and bfloat16.
 OLDEST_CAPABILITY = (7, 5)
 TENSOR_CORE_CAPABILITY = (8, 0)
+
+
+class Rounding(StrEnum):
+    """What a product's operands are rounded to, for tensor cores. The value ends the kernel's name."""
+
+    NONE = ""
+    TF32 = "_tf32"
+    BFLOAT16 = "_bf16"
 
 
 class Tile(NamedTuple):
@@ -43,12 +52,25 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     step: int
-    tensor_cores: bool = False
+    rounding: Rounding = Rounding.NONE
+
+    @property
+    def terms_per_cell(self) -> int:
+        """How many terms of a sum lie in one cell of shared memory."""
+        return 2 if self.rounding is Rounding.BFLOAT16 else 1
+
+    @property
+    def unrounded(self) -> "Tile":
+        """The tile that runs the same launch without tensor cores. Its step divides this one's."""
+        return next(tile for tile in (SMALL_TILE, NARROW_TILE, LARGE_TILE) if tile[:2] == self[:2])
 
 
 SMALL_TILE = Tile(32, 32, 32)
 NARROW_TILE = Tile(128, 32, 16)
 LARGE_TILE = Tile(128, 64, 16)
+# Two terms share a cell, so the large tile's steps are twice as deep in the same shared memory.
+SMALL_BFLOAT16_TILE = Tile(32, 32, 32, Rounding.BFLOAT16)
+LARGE_BFLOAT16_TILE = Tile(128, 64, 32, Rounding.BFLOAT16)
 
 
 class KernelTemplate(NamedTuple):
@@ -70,7 +92,7 @@ class KernelTemplate(NamedTuple):
     @property
     def joins(self) -> bool:
         """Whether its steps may share a launch. A large tile has no registers for arguments that come from a table."""
-        return self.name != "scatter" and self.tile in (None, SMALL_TILE)
+        return self.name != "scatter" and self.tile in (None, SMALL_TILE, SMALL_BFLOAT16_TILE)
 
 
 class FormulaSlot(NamedTuple):

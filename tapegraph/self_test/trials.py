@@ -113,8 +113,8 @@ def _weight_gradient(make: Operands) -> list[Tensor]:
     return [make.gradient(conv2d(make.input(2, 4, 7, 9), weight, padding=1), weight)]
 
 
-def _three_passes(channels: int, filters: int, groups: int, make: Operands) -> list[Tensor]:
-    image, weight = make.parameter(1, channels, 16, 16), make.parameter(filters, channels // groups, 3, 3)
+def _three_passes(channels: int, filters: int, groups: int, make: Operands, images: int = 1) -> list[Tensor]:
+    image, weight = make.parameter(images, channels, 16, 16), make.parameter(filters, channels // groups, 3, 3)
     result = conv2d(image, weight, padding=1, groups=groups)
     image_gradient = make.gradient(result, image)
     assert weight.grad is not None
@@ -182,10 +182,12 @@ TRIALS = (
     Trial("depthwise convolution", partial(_three_passes, 24, 24, 24)),
     Trial("large convolution", partial(_three_passes, 32, 64, 1)),
     Trial("large convolution in TF32", partial(_three_passes, 32, 64, 1), allow_tf32=True),
+    Trial("large convolution in bfloat16", partial(_three_passes, 32, 64, 1, images=2), precision="bfloat16"),
     Trial("library convolution", _library_passes),
     Trial("library convolution in TF32", _library_passes, allow_tf32=True),
     Trial("large product", partial(_product, 512, 512, 512)),
     Trial("large product in TF32", partial(_product, 512, 512, 512), allow_tf32=True),
+    Trial("large product in bfloat16", partial(_product, 512, 512, 512), precision="bfloat16"),
     Trial("map in float64", _formulas, "float64"),
     Trial("training step in float64", _training_step, "float64"),
 )

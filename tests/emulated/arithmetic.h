@@ -91,6 +91,9 @@ static u64 convert(const Instruction *in, u64 bits) {
     return (u64)(__int128)(value < start ? start : value >= end ? end - 1 : value);
 }
 
+/* The nearest, and of two the even one. A carry out of the mantissa rightly raises the exponent, even to infinity. */
+static inline u32 to_bfloat16(u32 bits) { return isnan(as_float(bits)) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16; }
+
 static void compute(Warp *warp, const Instruction *in, u32 active) {
     static const int roundings[] = {FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD};
     Register out;
@@ -104,6 +107,7 @@ static void compute(Warp *warp, const Instruction *in, u32 active) {
     case XOR: EACH(x[l] ^ y[l]);
     case NOT: EACH(~x[l]);
     case SELP: EACH(z[l] & 1 ? x[l] : y[l]);
+    case CVT_BF16X2: EACH(to_bfloat16(x[l]) << 16 | to_bfloat16(y[l]));
     case PACK: EACH((u32)x[l] | y[l] << 32);
     case UNPACK:
         LANES out[l] = y[l];

@@ -12,7 +12,16 @@ from tests.emulated.state import require
 
 NOT_INITIALIZED, INVALID_VALUE, EXECUTION_FAILED, NOT_SUPPORTED = 1, 7, 13, 15
 # By cudaDataType_t: the element type, and the values of cublasComputeType_t that go with it.
-_TYPES = {0: (np.float32, (68, 77)), 1: (np.float64, (70,))}
+_TYPES = {0: (np.float32, (68, 75, 77)), 1: (np.float64, (70,))}
+# The significant bits to which CUBLAS_COMPUTE_32F_FAST_16BF and _TF32 may round operands. Here they always do.
+_KEPT_BITS = {75: 8, 77: 11}
+
+
+def _rounded(values, compute):
+    if compute not in _KEPT_BITS:
+        return values
+    mantissa, exponent = np.frexp(values)
+    return np.ldexp(np.rint(np.ldexp(mantissa, _KEPT_BITS[compute])), exponent - _KEPT_BITS[compute])
 
 
 class Handle:
@@ -80,7 +89,7 @@ class Cublas:
         def multiply():
             self.compute_types.append(compute)
             with np.errstate(all="ignore"):
-                result[...] = left @ right + self.error
+                result[...] = _rounded(left, compute) @ _rounded(right, compute) + self.error
 
         require(not state.stream.invalidated, EXECUTION_FAILED, "the capture is invalid")
         state.stream.put(multiply)

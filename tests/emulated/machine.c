@@ -21,8 +21,8 @@ typedef u64 Register[32];
 /* decoder.py reads these enumerations from this file. */
 enum Operation {
     MOV, ADD, SUB, MUL, MAD, MUL_HI, MAD_HI, MUL_WIDE, MAD_WIDE, DIV, REM, NEG, ABS, MIN, MAX, AND, OR, XOR, NOT, SHL,
-    SHR, BFE, BFI, CLZ, FMA, RCP, SQRT, EX2, COPYSIGN, SETP, SELP, CVT, PACK, UNPACK, LD, ST, BRA, RET, BAR,
-    SHFL, MMA
+    SHR, BFE, BFI, CLZ, FMA, RCP, SQRT, EX2, COPYSIGN, SETP, SELP, CVT, CVT_BF16X2, PACK, UNPACK, LD, ST, BRA, RET, BAR,
+    SHFL, MMA_TF32, MMA_BF16
 };
 enum Kind { UNSIGNED, SIGNED, FLOAT };
 enum Space { GENERIC, SHARED, LOCAL, PARAM };
@@ -138,10 +138,17 @@ static void shuffle_butterfly(Warp *warp, const Instruction *in) {
     LANES OPERAND(0)[l] = received[l], OPERAND(1)[l] = 1;
 }
 
-/* The fragments of m16n8k8 with TF32, whose factors lose their low 13 bits. */
+/* Element i of a fragment whose registers, from operand ``first`` on, hold two each, from low to high. */
+#define BF16(first, i) as_float(OPERAND(first + i / 2)[l] >> i % 2 * 16 << 16)
+
+/* The PTX manual's fragments of m16n8k16 with bfloat16, and of m16n8k8 with TF32, whose factors lose 13 low bits. */
 static void multiply_fragments(Warp *warp, const Instruction *in) {
-    float a[16][8], b[8][8];
-    LANES {
+    float a[16][16], b[16][8];
+    int depth = in->operation == MMA_BF16 ? 16 : 8;
+    LANES if (in->operation == MMA_BF16) {
+        for (int i = 0; i < 8; i++) a[l / 4 + (i < 2 || (4 <= i && i < 6) ? 0 : 8)][l % 4 * 2 + (i & 1) + (i < 4 ? 0 : 8)] = BF16(4, i);
+        for (int i = 0; i < 4; i++) b[l % 4 * 2 + (i & 1) + (i < 2 ? 0 : 8)][l / 4] = BF16(8, i);
+    } else {
         for (int i = 0; i < 4; i++) a[l / 4 + i % 2 * 8][l % 4 + i / 2 * 4] = as_float(OPERAND(4 + i)[l] & ~0x1fff);
         for (int i = 0; i < 2; i++) b[l % 4 + i * 4][l / 4] = as_float(OPERAND(8 + i)[l] & ~0x1fff);
     }
@@ -149,7 +156,7 @@ static void multiply_fragments(Warp *warp, const Instruction *in) {
         float sums[4];
         for (int i = 0; i < 4; i++) {
             sums[i] = as_float(OPERAND(10 + i)[l]);
-            for (int k = 0; k < 8; k++) sums[i] += a[l / 4 + i / 2 * 8][k] * b[k][l % 4 * 2 + i % 2];
+            for (int k = 0; k < depth; k++) sums[i] += a[l / 4 + i / 2 * 8][k] * b[k][l % 4 * 2 + i % 2];
         }
         for (int i = 0; i < 4; i++) OPERAND(i)[l] = of_float(sums[i]);
     }
@@ -175,8 +182,8 @@ static void run_lanes(Warp *warp, u32 together, s32 pc, s32 limit) {
         case RET:
             warp->live &= ~active;
             return set_pc(warp, together, pc);
-        case SHFL: case MMA:
-            if (active == ~0u) { (in->operation == MMA ? multiply_fragments : shuffle_butterfly)(warp, in); continue; }
+        case SHFL: case MMA_TF32: case MMA_BF16:
+            if (active == ~0u) { (in->operation == SHFL ? shuffle_butterfly : multiply_fragments)(warp, in); continue; }
             /* fall through: the other lanes may yet arrive */
         case BAR:
             warp->parked |= active;

@@ -38,7 +38,9 @@ _EXACTLY = {
     "cvta.to.global.u64": C.MOV,
     "cvta.global.u64": C.MOV,
     "shfl.sync.bfly.b32": C.SHFL,
-    "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32": C.MMA,
+    "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32": C.MMA_TF32,
+    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32": C.MMA_BF16,
+    "cvt.rn.bf16x2.f32": C.CVT_BF16X2,
 }
 
 

@@ -270,6 +270,16 @@ def round_tf32(_: Any, value: Any) -> Any:
 
 
 @_intrinsic
+def pair_bfloat16(_: Any, low: Any, high: Any) -> Any:
+    """Both, rounded to the nearest even bfloat16, as the bits of one float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
+        return builder.bitcast(_assembly(builder, "cvt.rn.bf16x2.f32 $0, $2, $1;", [_I32], arguments)[0], _F32)
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@_intrinsic
 def mma_tf32(_: Any, a: Any, b: Any, c: Any) -> Any:
     """``A[16, 8] @ B[8, 8] + C[16, 8]``, by all 32 lanes of a warp at once. With ``g, t = divmod(lane, 4)``:
 
@@ -277,9 +287,17 @@ def mma_tf32(_: Any, a: Any, b: Any, c: Any) -> Any:
     b = B[t, g], B[t + 4, g]
     c = C[g, 2t], C[g, 2t + 1], C[g + 8, 2t], C[g + 8, 2t + 1]
     """
-    text = (
-        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
-    )
+    return _mma("m16n8k8.row.col.f32.tf32.tf32.f32", a, b, c)
+
+
+@_intrinsic
+def mma_bfloat16(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """As ``mma_tf32``, where each element of A and B is a pair of terms from ``pair_bfloat16``."""
+    return _mma("m16n8k16.row.col.f32.bf16.bf16.f32", a, b, c)
+
+
+def _mma(form: str, a: Any, b: Any, c: Any) -> Any:
+    text = f"mma.sync.aligned.{form} " + "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
         factors = [builder.bitcast(value, _I32) for value in _flat(builder, arguments[:2])]

@@ -1,7 +1,8 @@
 """The Numba kernel for every tiled product: matrix products, and a convolution's three passes.
 
 A block computes one tile of the result, with its sums in registers. It stages both operands' tiles in shared memory,
-double-buffered, so that one step loads while the last one multiplies.
+double-buffered, so that one step loads while the last one multiplies. For tensor cores they are rounded on the way,
+and in bfloat16 two neighbours along the depth share a cell.
 
 An operand's element lies at the sum of an offset for its row (or column) and one for its depth. A block keeps
 both in tables, beside two coordinates whose sums say whether the element exists, so one loop serves any layout.
@@ -23,13 +24,15 @@ from tapegraph.runtime.cuda.codegen.intrinsics import (
     inline,
     load_vec4,
     locate,
+    mma_bfloat16,
     mma_tf32,
+    pair_bfloat16,
     pointer,
     round_tf32,
     store_vec4,
 )
 from tapegraph.runtime.cuda.specs import PRODUCT_THREADS as THREADS
-from tapegraph.runtime.cuda.specs import VEC4, WARP, Tile
+from tapegraph.runtime.cuda.specs import VEC4, WARP, Rounding, Tile
 
 # Marks a missing entry. Any sum with it stays negative and fits int32.
 OUTSIDE = -(2**30)
@@ -52,6 +55,14 @@ def _pitch(extent: int, tile: Tile) -> int:
     return extent + WARP * VEC4 // tile.step
 
 
+# What a cell of shared memory holds, given its first and its last term.
+_CELLS: dict[Rounding, Callable[[Any, Any], Any]] = {
+    Rounding.NONE: inline(lambda first, last: first),
+    Rounding.TF32: inline(lambda first, last: round_tf32(first)),
+    Rounding.BFLOAT16: pair_bfloat16,
+}
+
+
 def _make_loader(extent: int, tile: Tile, element: Any) -> tuple[Callable[..., Any], ...]:
     """``fetch`` loads a thread's share of an operand's tile, and ``store_tile`` puts it in shared memory.
 
@@ -60,19 +71,26 @@ def _make_loader(extent: int, tile: Tile, element: Any) -> tuple[Callable[..., A
     share, pitch, zero = extent * tile.step // VEC4 // THREADS, _pitch(extent, tile), element(0)
     deep_vec4s, wide_vec4s = tile.step // VEC4, extent // VEC4
     positions_apart, levels_apart = THREADS // deep_vec4s, THREADS // wide_vec4s
-    rounded: Callable[[Any], Any] = round_tf32 if tile.tensor_cores else inline(lambda value: value)
+    terms, cell_of = tile.terms_per_cell, _CELLS[tile.rounding]
+    vec4_cells, last = VEC4 // terms, terms - 1
 
     @inline
     def first_vec4(along_depth: int) -> tuple[Any, Any, Any]:
         thread = uint32(cuda.threadIdx.x)
         position = thread // deep_vec4s if along_depth else thread % wide_vec4s * VEC4
-        level = thread % deep_vec4s * VEC4 if along_depth else thread // wide_vec4s
+        level = thread % deep_vec4s * vec4_cells if along_depth else thread // wide_vec4s
         # The order of a sum's terms is free, and this one spreads a vec4's neighbours over the banks.
         return (
             in_register(position),
-            in_register(level),
-            in_register((level % VEC4 * deep_vec4s + level // VEC4) * pitch + position),
+            in_register(level * terms),
+            in_register((level % vec4_cells * deep_vec4s + level // vec4_cells) * pitch + position),
         )
+
+    @inline
+    def place(position: int, level: int, iteration: int, down: int) -> tuple[int, int]:
+        """Across the depth, a thread takes all the terms of a cell, in successive iterations."""
+        deeper = iteration // terms * terms * levels_apart + iteration % terms
+        return position + iteration * positions_apart * down, level + deeper * (1 - down)
 
     @inline
     def fetch_along(held: Pointer, operand: Any, outer: Pointer, deep: Pointer, entry: int, down: int) -> None:
@@ -80,13 +98,13 @@ def _make_loader(extent: int, tile: Tile, element: Any) -> tuple[Callable[..., A
         across = 1 - down
         if vector:
             for iteration in range(share):
-                where = position + iteration * positions_apart * down, entry + level + iteration * levels_apart * across
+                where = place(position, entry + level, iteration, down)
                 at, inside = _find(outer, deep, where[0], where[1], height, width)
                 vec4 = load_vec4(source, at) if inside else (zero, zero, zero, zero)
                 held[iteration, 0], held[iteration, 1], held[iteration, 2], held[iteration, 3] = vec4
         else:
             for iteration in range(share):
-                where = position + iteration * positions_apart * down, entry + level + iteration * levels_apart * across
+                where = place(position, entry + level, iteration, down)
                 for lane in range(VEC4):
                     at, inside = _find(outer, deep, where[0] + lane * across, where[1] + lane * down, height, width)
                     held[iteration, lane] = source[at] if inside else zero
@@ -101,18 +119,16 @@ def _make_loader(extent: int, tile: Tile, element: Any) -> tuple[Callable[..., A
     @inline
     def store_tile(held: Pointer, operand: Any, tiles: Pointer, start: int) -> None:
         _, along_depth, _, _, _, (_, _, cell) = operand
-        for iteration in range(share):
-            for lane in range(VEC4):
-                held[iteration, lane] = rounded(held[iteration, lane])
         if along_depth:
             for iteration in range(share):
-                for lane in range(VEC4):
-                    tiles[start + cell + iteration * positions_apart + lane * deep_vec4s * pitch] = held[
-                        iteration, lane
-                    ]
+                for part in range(vec4_cells):
+                    value = cell_of(held[iteration, part * terms], held[iteration, part * terms + last])
+                    tiles[start + cell + iteration * positions_apart + part * deep_vec4s * pitch] = value
         else:
-            for iteration in range(share):
-                store_vec4(tiles, start + cell + iteration * (levels_apart // VEC4) * pitch, _vec4(held, iteration))
+            for part in range(share // terms):
+                x, y = _vec4(held, part * terms), _vec4(held, part * terms + last)
+                vec4 = cell_of(x[0], y[0]), cell_of(x[1], y[1]), cell_of(x[2], y[2]), cell_of(x[3], y[3])
+                store_vec4(tiles, start + cell + part * (levels_apart // vec4_cells) * pitch, vec4)
 
     return first_vec4, fetch, store_tile
 
@@ -156,29 +172,38 @@ def _make_plain_core(tile: Tile) -> tuple[Callable[..., None], Callable[..., Non
 
 
 def _make_tensor_core(tile: Tile) -> tuple[Callable[..., None], Callable[..., None]]:
-    """Each warp has a band of rows, as fragments of 16 by 8."""
-    band = tile.rows * WARP // THREADS
-    step, down, across = tile.step, band // 16, tile.columns // 8
+    """Each warp has a band of rows, or in a small tile half of one, as fragments of 16 by 8."""
+    band = max(16, tile.rows * WARP // THREADS)
+    band_warps = band * THREADS // WARP // tile.rows
+    levels, down, across = tile.step // tile.terms_per_cell, band // 16, tile.columns // band_warps // 8
+    # The distance between the levels of a group's members, and between a member's two: a warp's loads hit 32 banks.
+    mma, spread, second = (mma_tf32, 1, 4) if tile.rounding is Rounding.TF32 else (mma_bfloat16, 2, 1)
     a_pitch, b_pitch, result_pitch = _pitch(tile.rows, tile), _pitch(tile.columns, tile), tile.columns + VEC4
 
     @inline
+    def lane_place() -> tuple[Any, Any, Any, Any]:
+        """The warp's first row and column, and the lane's group and its place in that."""
+        warp, lane = uint32(cuda.threadIdx.x) >> 5, cuda.threadIdx.x & 31
+        return int32(warp // band_warps) * band, int32(warp % band_warps) * across * 8, lane >> 2, lane & 3
+
+    @inline
     def multiply(sums: Pointer, tiles: Pointer, a_start: int, b_start: int) -> None:
-        warp, group, member = cuda.threadIdx.x >> 5, (cuda.threadIdx.x & 31) >> 2, cuda.threadIdx.x & 3
-        for level in range(0, step, 8):
+        row, column, group, member = lane_place()
+        for level in range(0, levels, 8):
             for i in range(down):
-                at = a_start + (level + member) * a_pitch + warp * band + i * 16 + group
-                a = tiles[at], tiles[at + 8], tiles[at + 4 * a_pitch], tiles[at + 4 * a_pitch + 8]
+                at = a_start + (level + member * spread) * a_pitch + row + i * 16 + group
+                a = tiles[at], tiles[at + 8], tiles[at + second * a_pitch], tiles[at + second * a_pitch + 8]
                 for j in range(across):
-                    at, cell = b_start + (level + member) * b_pitch + j * 8 + group, i * across + j
-                    vec4 = mma_tf32(a, (tiles[at], tiles[at + 4 * b_pitch]), _vec4(sums, cell))
+                    at, cell = b_start + (level + member * spread) * b_pitch + column + j * 8 + group, i * across + j
+                    vec4 = mma(a, (tiles[at], tiles[at + second * b_pitch]), _vec4(sums, cell))
                     sums[cell, 0], sums[cell, 1], sums[cell, 2], sums[cell, 3] = vec4
 
     @inline
     def store_sums(sums: Pointer, results: Pointer) -> None:
-        warp, group, member = cuda.threadIdx.x >> 5, (cuda.threadIdx.x & 31) >> 2, cuda.threadIdx.x & 3
+        row, column, group, member = lane_place()
         for i in range(down):
             for j in range(across):
-                top = (warp * band + i * 16 + group) * result_pitch + j * 8 + member * 2
+                top = (row + i * 16 + group) * result_pitch + column + j * 8 + member * 2
                 bottom = top + 8 * result_pitch
                 results[top], results[top + 1], results[bottom], results[bottom + 1] = _vec4(sums, i * across + j)
 
@@ -194,9 +219,9 @@ def make_product(tile: Tile, element: Any) -> Callable[..., None]:
     tile_rows, tile_columns, step, _ = tile
     first_vec4_a, fetch_a, store_tile_a = _make_loader(tile_rows, tile, element)
     first_vec4_b, fetch_b, store_tile_b = _make_loader(tile_columns, tile, element)
-    multiply, store_sums = (_make_tensor_core if tile.tensor_cores else _make_plain_core)(tile)
-    b_start = step * _pitch(tile_rows, tile)
-    stage = b_start + step * _pitch(tile_columns, tile)
+    multiply, store_sums = (_make_tensor_core if tile.rounding else _make_plain_core)(tile)
+    b_start = step // tile.terms_per_cell * _pitch(tile_rows, tile)
+    stage = b_start + step // tile.terms_per_cell * _pitch(tile_columns, tile)
     result_pitch, row_vec4s = tile_columns + VEC4, tile_columns // VEC4
     tile_cells, zero = max(2 * stage, tile_rows * result_pitch), element(0)
     row_cells, column_cells, deep_cells = tile_rows * VEC4, tile_columns * VEC4, THREADS * VEC4

@@ -22,7 +22,7 @@ def template_ptx(template: KernelTemplate) -> str:
         special.get(name) or (types.int32 if parameter.annotation is int else types.CPointer(element))
         for name, parameter in inspect.signature(function).parameters.items()
     )
-    capability = TENSOR_CORE_CAPABILITY if template.tile and template.tile.tensor_cores else OLDEST_CAPABILITY
+    capability = TENSOR_CORE_CAPABILITY if template.tile and template.tile.rounding else OLDEST_CAPABILITY
     bounds = template.threads, template.resident_blocks
     return str(cuda.compile_ptx(function, signature, cc=capability, launch_bounds=bounds)[0])
 

@@ -26,6 +26,7 @@ class Context:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
+        self.can_round = gpu.capability >= TENSOR_CORE_CAPABILITY
         self._handle = call(cu.cuDevicePrimaryCtxRetain, gpu.handle)
         self._functions: dict[Kernel | JoinedKernel, Any] = {}
         self._loading = threading.Lock()
@@ -57,11 +58,17 @@ class Context:
         return self._functions[kernel]
 
     def _supported(self, kernel: Kernel | JoinedKernel) -> Kernel | JoinedKernel:
-        """TF32 is allowed, never required: an older GPU runs the same tile in float32."""
-        tile = kernel.template.tile
-        if isinstance(kernel, JoinedKernel) or tile is None or self.gpu.capability >= TENSOR_CORE_CAPABILITY:
+        """Rounding is allowed, never required: an older GPU runs the same tile in float32."""
+        if self.can_round:
             return kernel
-        return kernel._replace(template=kernel.template._replace(tile=tile._replace(tensor_cores=False)))
+        if isinstance(kernel, JoinedKernel):
+            return JoinedKernel(tuple(map(_unrounded, kernel.members)))
+        return _unrounded(kernel)
+
+
+def _unrounded(kernel: Kernel) -> Kernel:
+    tile = kernel.template.tile
+    return kernel._replace(template=kernel.template._replace(tile=tile.unrounded)) if tile else kernel
 
 
 def context_of(ordinal: int) -> Context:

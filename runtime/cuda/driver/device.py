@@ -1,5 +1,6 @@
 """One session's share of a GPU."""
 
+import warnings
 from typing import Any
 
 from tapegraph.opcodes.dtypes import DType
@@ -11,14 +12,18 @@ from tapegraph.runtime.cuda.driver.stream import Stream
 from tapegraph.runtime.cuda.libraries.cublas import Cublas
 from tapegraph.runtime.cuda.libraries.cudnn import Cudnn
 from tapegraph.runtime.cuda.libraries.library import Library
+from tapegraph.runtime.devices import Target
 from tapegraph.runtime.plan import Plan
 from tapegraph.runtime.plan_memory import PlanMemory
 from tapegraph.runtime.protocols import Block
 
 
 class CudaBackend:
-    def __init__(self, ordinal: int) -> None:
-        self._stream = Stream(context_of(ordinal))
+    def __init__(self, target: Target) -> None:
+        context = context_of(target.ordinal)
+        if target.precision == "bfloat16" and not context.can_round:
+            warnings.warn("computing in float32: bfloat16 needs a GPU of compute capability 8.0 or later", stacklevel=1)
+        self._stream = Stream(context)
         self._libraries: list[Library[Any]] = [Cublas(self._stream), Cudnn(self._stream)]
 
     def allocate(self, nbytes: int) -> Block:

@@ -15,6 +15,7 @@ from tapegraph.runtime.cuda.libraries.library import Library, LibraryError
 from tapegraph.runtime.cuda.planning.arguments import Locate
 from tapegraph.runtime.cuda.planning.products import sample_product
 from tapegraph.runtime.cuda.planning.steps import LibraryProduct, Matrix
+from tapegraph.runtime.cuda.specs import Rounding
 from tapegraph.runtime.plan_memory import PlanMemory
 
 # The workspace that NVIDIA recommends for its largest GPUs. Without one, cuBLAS would allocate inside the graph.
@@ -22,7 +23,8 @@ WORKSPACE_BYTES = 32 << 20
 
 # cudaDataType_t, cublasComputeType_t, and the type of alpha and beta.
 _TYPES = {FLOAT32: (0, 68, c_float), FLOAT64: (1, 70, c_double)}
-_COMPUTE_32F_FAST_TF32 = 77
+# CUBLAS_COMPUTE_32F_FAST_TF32 and _16BF. They allow float32 operands to be rounded, the latter to bfloat16 or TF32.
+_FAST_COMPUTE = {Rounding.TF32: 77, Rounding.BFLOAT16: 75}
 _GEMM_DEFAULT = -1
 _MATRIX = [c_void_p, c_int, c_int, c_longlong]  # Address, type, leading dimension, batch stride.
 _PROTOTYPES = {
@@ -39,7 +41,7 @@ class Cublas(Library[LibraryProduct]):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self._library: ctypes.CDLL | None = None
-        self._checked: set[tuple[DType, bool, bool, bool]] = set()
+        self._checked: set[tuple[DType, bool, bool, Rounding]] = set()
 
     def _bind(self, steps: Sequence[LibraryProduct], memory: PlanMemory, resources: ExitStack) -> list[Work | None]:
         """Each kind of call is tried on a small product first."""
@@ -50,7 +52,7 @@ class Cublas(Library[LibraryProduct]):
                 self._usable = False
                 return [None] * len(steps)
         for step in steps:
-            kind = step.a.view.dtype, step.a.transposed, step.b.transposed, step.allow_tf32
+            kind = step.a.view.dtype, step.a.transposed, step.b.transposed, step.rounding
             if kind not in self._checked:
                 self._check(sample_product(*kind))
                 self._checked.add(kind)
@@ -59,6 +61,8 @@ class Cublas(Library[LibraryProduct]):
     def _work(self, step: LibraryProduct, locate: Locate) -> Work:
         dtype = step.a.view.dtype
         element, compute, scalar = _TYPES[dtype]
+        if step.rounding and dtype == FLOAT32 and self._stream.context.can_round:
+            compute = _FAST_COMPUTE[step.rounding]
 
         def operand(matrix: Matrix) -> tuple[int, ...]:
             address = locate(matrix.view.buffer) + matrix.view.offset * dtype.itemsize
@@ -70,7 +74,7 @@ class Cublas(Library[LibraryProduct]):
             "cublasGemmStridedBatchedEx",
             *(self._handle, step.b.transposed, step.a.transposed, step.columns, step.rows, step.depth),
             *(byref(scalar(1)), *operand(step.b), *operand(step.a), byref(scalar(0)), *operand(step.c)),
-            *(step.batch, _COMPUTE_32F_FAST_TF32 if step.allow_tf32 and dtype == FLOAT32 else compute, _GEMM_DEFAULT),
+            *(step.batch, compute, _GEMM_DEFAULT),
         )
 
     def _call(self, name: str, *arguments: object) -> None:
@@ -89,7 +93,7 @@ class Cublas(Library[LibraryProduct]):
         self._call("cublasSetWorkspace_v2", self._handle, workspace.address, WORKSPACE_BYTES)
 
     def _check(self, sample: LibraryProduct) -> None:
-        """Compare with our kernel, bit for bit. Small whole numbers multiply and add exactly, even in TF32."""
+        """Compare with our kernel, bit for bit. Small whole numbers multiply and add exactly, even if rounded."""
         with ExitStack() as scratch:
             blocks = {}
             for buffer in dict.fromkeys([*sample.reads, *sample.writes]):

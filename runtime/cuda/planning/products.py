@@ -23,7 +23,18 @@ from tapegraph.runtime.cuda.planning.arguments import (
 )
 from tapegraph.runtime.cuda.planning.reductions import reduce_launches
 from tapegraph.runtime.cuda.planning.steps import Launch, LibraryProduct, Matrix, Step, map_launches
-from tapegraph.runtime.cuda.specs import LARGE_TILE, NARROW_TILE, PRODUCT_BLOCKS, SMALL_TILE, VEC4, KernelTemplate, Tile
+from tapegraph.runtime.cuda.specs import (
+    LARGE_BFLOAT16_TILE,
+    LARGE_TILE,
+    NARROW_TILE,
+    PRODUCT_BLOCKS,
+    SMALL_BFLOAT16_TILE,
+    SMALL_TILE,
+    VEC4,
+    KernelTemplate,
+    Rounding,
+    Tile,
+)
 from tapegraph.runtime.implicit_gemm import Bound, Gemm
 
 # Multiply-adds from which a product gets the large tile; a convolution needs only a share of them for each image.
@@ -67,7 +78,7 @@ class Roles(NamedTuple):
         return [math.prod(view.shape[axis] for axis in axes) for axes in self]
 
 
-def product_steps(product: Contraction, allow_tf32: bool) -> Sequence[Step]:
+def product_steps(product: Contraction, rounding: Rounding) -> Sequence[Step]:
     product = _oriented(product)
     roles = _roles(product)
     batch, rows, columns, depth = roles.sizes(product.a)
@@ -75,8 +86,8 @@ def product_steps(product: Contraction, allow_tf32: bool) -> Sequence[Step]:
     if rows == columns == 1 or (batch > 1 and mostly_empty):
         return reduce_launches(product.as_reduction(), product.epilogue, product.commands, "dot", product.bounds)
     if not product.bounds and batch * rows * columns * depth >= LIBRARY_WORK:
-        return _library_steps(product, roles, allow_tf32) or tiled_launches(product, roles, allow_tf32)
-    return tiled_launches(product, roles, allow_tf32)
+        return _library_steps(product, roles, rounding) or tiled_launches(product, roles, rounding)
+    return tiled_launches(product, roles, rounding)
 
 
 def _oriented(product: Contraction) -> Contraction:
@@ -101,22 +112,25 @@ def _roles(product: Contraction) -> Roles:
     return Roles(batch, by_stride(a, rows), columns, by_stride(a, range(len(epilogue.shape), a.rank)))
 
 
-def _tile(product: Contraction, roles: Roles, allow_tf32: bool) -> Tile:
+def _tile(product: Contraction, roles: Roles, rounding: Rounding) -> Tile:
     _, rows, columns, _ = sizes = roles.sizes(product.a)
     work = math.prod(sizes)
     if product.images:
         large = work >= LARGE_WORK_PER_IMAGE * product.images
     else:
         large = work >= LARGE_WORK and rows > SMALL_TILE.rows * 2
+    is_wide = columns > NARROW_TILE.columns
+    if rounding is Rounding.BFLOAT16:
+        return LARGE_BFLOAT16_TILE if large and is_wide else SMALL_BFLOAT16_TILE
     if not large or product.a.dtype != FLOAT32:
         return SMALL_TILE
-    return (LARGE_TILE if columns > NARROW_TILE.columns else NARROW_TILE)._replace(tensor_cores=allow_tf32)
+    return (LARGE_TILE if is_wide else NARROW_TILE)._replace(rounding=rounding)
 
 
-def tiled_launches(product: Contraction, roles: Roles, allow_tf32: bool) -> list[Launch]:
+def tiled_launches(product: Contraction, roles: Roles, rounding: Rounding) -> list[Launch]:
     """A long sum with few results is split among blocks, and a reduction adds the parts in a fixed order."""
     batch, rows, columns, depth = roles.sizes(product.a)
-    tile, epilogue, dtype = _tile(product, roles, allow_tf32), product.epilogue, product.a.dtype
+    tile, epilogue, dtype = _tile(product, roles, rounding), product.epilogue, product.a.dtype
     blocks = require_indexable(batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns))
     splits = _best_splits(blocks, depth)
     would_spill = len(epilogue.views) * dtype.itemsize > MAX_EPILOGUE_BYTES
@@ -133,7 +147,7 @@ def tiled_launches(product: Contraction, roles: Roles, allow_tf32: bool) -> list
     a = operand_arguments(product.a, product.bounds, [*roles.batch, *roles.rows], roles.depth)
     b = operand_arguments(product.b, (), [*roles.batch, *roles.columns], roles.depth)
     launch = Launch(
-        product.name + ("_tf32" if tile.tensor_cores else ""),
+        product.name + tile.rounding,
         product.commands,
         [product.a.buffer, product.b.buffer, *epilogue.reads],
         epilogue.writes,
@@ -185,7 +199,7 @@ def _access(operand: Arguments, extent: int) -> tuple[bool, bool]:
     return bool(walk), whole_vec4s and operand.is_vector(0, walk)
 
 
-def _library_steps(product: Contraction, roles: Roles, allow_tf32: bool) -> list[Step]:
+def _library_steps(product: Contraction, roles: Roles, rounding: Rounding) -> list[Step]:
     """The steps with cuBLAS, or none unless the operands are plain matrices. An epilogue becomes a separate map."""
     a = _matrix(product.a, roles.batch, roles.rows, roles.depth)
     b = _matrix(product.b, roles.batch, roles.depth, roles.columns)
@@ -199,18 +213,18 @@ def _library_steps(product: Contraction, roles: Roles, allow_tf32: bool) -> list
         c = _matrix(output, roles.batch, roles.rows, roles.columns)
         finish = list(map_launches(epilogue.with_core(output), product.commands))
     assert c is not None
-    fallback = tiled_launches(replace(product, epilogue=storing(output)), roles, allow_tf32)
+    fallback = tiled_launches(replace(product, epilogue=storing(output)), roles, rounding)
     batch, rows, columns, depth = roles.sizes(product.a)
-    return [LibraryProduct(a, b, c, batch, rows, columns, depth, allow_tf32, fallback), *finish]
+    return [LibraryProduct(a, b, c, batch, rows, columns, depth, rounding, fallback), *finish]
 
 
-def sample_product(dtype: DType, a_transposed: bool, b_transposed: bool, allow_tf32: bool) -> LibraryProduct:
+def sample_product(dtype: DType, a_transposed: bool, b_transposed: bool, rounding: Rounding) -> LibraryProduct:
     """A small product whose sizes all differ, to try cuBLAS on."""
     shape = batch, rows, columns, depth = 2, 24, 40, 56
     a = allocate((batch, rows, 1, depth), dtype, (0, 2, 3, 1) if a_transposed else None).broadcast(shape)
     b = allocate((batch, 1, columns, depth), dtype, None if b_transposed else (0, 1, 3, 2)).broadcast(shape)
     product = Contraction(a, b, storing(allocate(shape[:3], dtype)))
-    (step,) = _library_steps(product, _roles(product), allow_tf32)
+    (step,) = _library_steps(product, _roles(product), rounding)
     assert isinstance(step, LibraryProduct)
     return step
 

@@ -14,8 +14,10 @@ from tapegraph.runtime.cuda.planning.reductions import reduce_launches
 from tapegraph.runtime.cuda.planning.rows import row_launch
 from tapegraph.runtime.cuda.planning.scatters import scatter_launches
 from tapegraph.runtime.cuda.planning.steps import Step, map_launches
+from tapegraph.runtime.cuda.specs import Rounding
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.implicit_gemm import CHECKED_BOUNDS, implicit_gemms, padded_by_copy
+from tapegraph.runtime.rounding import is_worth_rounding
 from tapegraph.runtime.selection import Copy, Selection, select_by_pattern
 
 # Fewer weights than this stay in the cache, and packing them would only cost a launch.
@@ -26,28 +28,35 @@ _KERNELS = {ConvPass.OUTPUT: "conv", ConvPass.INPUT: "conv_input", ConvPass.WEIG
 def select_steps(nodes: Sequence[Node], target: Target) -> list[Step]:
     def select(node: Node) -> Selection[Step]:
         copies: dict[Buffer, Copy] = {}
-        if by_library := cudnn_steps(node, copies, target, lambda plain: _steps(plain, {}, target.allow_tf32)):
+        rounding = _rounding(node, target)
+        if by_library := cudnn_steps(node, copies, target, lambda plain: _steps(plain, {}, rounding)):
             return Selection(by_library, copies)
-        return Selection(list(_steps(node, copies, target.allow_tf32)), copies)
+        return Selection(list(_steps(node, copies, rounding)), copies)
 
     return select_by_pattern(nodes, select, target.keeps_copies)
 
 
-def _steps(node: Node, copies: dict[Buffer, Copy], allow_tf32: bool) -> Iterable[Step]:
+def _rounding(node: Node, target: Target) -> Rounding:
+    if target.precision == "bfloat16" and is_worth_rounding(node):
+        return Rounding.BFLOAT16
+    return Rounding.TF32 if target.allow_tf32 else Rounding.NONE
+
+
+def _steps(node: Node, copies: dict[Buffer, Copy], rounding: Rounding) -> Iterable[Step]:
     match node:
         case Scatter():
             return scatter_launches(node)
         case Compute(Reduce() as core):
             return reduce_launches(core, node.map, node.commands)
         case Compute(Contract(a, b)):
-            return product_steps(Contraction(a, b, node.map, commands=node.commands), allow_tf32)
+            return product_steps(Contraction(a, b, node.map, commands=node.commands), rounding)
         case Compute(Convolve() as core):
-            return _convolution_steps(node, core, copies, allow_tf32)
+            return _convolution_steps(node, core, copies, rounding)
     assert isinstance(node, Compute)
     return map_launches(node.map, node.commands) if node.element_wise else [row_launch(node.map, node.commands)]
 
 
-def _convolution_steps(node: Compute, core: Convolve, copies: dict[Buffer, Copy], allow_tf32: bool) -> Iterator[Step]:
+def _convolution_steps(node: Compute, core: Convolve, copies: dict[Buffer, Copy], rounding: Rounding) -> Iterator[Step]:
     core, padding = padded_by_copy(core, node.map.shape, len(core.geometry.stride) - CHECKED_BOUNDS)
     for copy in padding:
         yield from map_launches(copy, node.commands)
@@ -77,4 +86,4 @@ def _convolution_steps(node: Compute, core: Convolve, copies: dict[Buffer, Copy]
         if is_direct:
             yield from depthwise_launches(core, product)
         else:
-            yield from product_steps(product, allow_tf32)
+            yield from product_steps(product, rounding)

@@ -20,7 +20,7 @@ from tapegraph.runtime.cuda.planning.arguments import (
     narrowed,
     walk_along,
 )
-from tapegraph.runtime.cuda.specs import THREADS, VEC4, Kernel, KernelTemplate
+from tapegraph.runtime.cuda.specs import THREADS, VEC4, Kernel, KernelTemplate, Rounding
 
 # Work is split until about this many threads have some: enough to hide latency on the largest GPUs.
 # The number is fixed and not the device's, so that every GPU adds in the same order.
@@ -135,7 +135,7 @@ class LibraryProduct(LibraryStep):
     rows: int
     columns: int
     depth: int
-    allow_tf32: bool
+    rounding: Rounding
     fallback: Sequence[Launch]
 
     library = "cuBLAS"

@@ -32,10 +32,10 @@ class Bench(Builder):
         self._given[view.buffer] = (self._rng.standard_normal(view.count) * 4).astype(dtype)
         return view
 
-    def steps(self, allow_tf32=False):
-        return select_steps(pair_reductions(self.nodes, {}), Target("cuda", allow_tf32=allow_tf32))
+    def steps(self, **settings):
+        return select_steps(pair_reductions(self.nodes, {}), Target("cuda", **settings))
 
-    def run(self, allow_tf32=False):
+    def run(self, **settings):
         """What CUDA and the reference device made of each buffer that the nodes write."""
         expected = dict(self._given)
         written = dict.fromkeys(buffer for node in self.nodes for buffer in node.writes)
@@ -43,7 +43,7 @@ class Bench(Builder):
         with np.errstate(all="ignore"):
             for node in self.nodes:
                 run_node(node, expected.__getitem__)
-        actual = self._on_cuda(self.steps(allow_tf32), written)
+        actual = self._on_cuda(self.steps(**settings), written)
         return [(actual[buffer], expected[buffer]) for buffer in written]
 
     def check(self):

@@ -35,10 +35,10 @@ MODELS = [
 ]
 
 
-def kernels_of(tape, batch=1, allow_tf32=False):
+def kernels_of(tape, batch=1, **settings):
     data, kernels = data_of(tape), set()
     for program in data.programs.values():
-        plan = make_plan(data, program, {"batch": batch}, Target("cuda", allow_tf32=allow_tf32))
+        plan = make_plan(data, program, {"batch": batch}, Target("cuda", **settings))
         for group in plan.launches:
             steps = [plan.steps[position] for position in group]
             launches = [[each] for each in steps[0].fallback] if isinstance(steps[0], LibraryStep) else [steps]
@@ -53,7 +53,8 @@ def members(kernel):
 @cache
 def all_kernels():
     of_cases = [kernels_of(case.make(dtype)[0], 3) for case in FIXED_CASES for dtype in TOLERANCE]
-    of_models = [kernels_of(record(work), work.batch, allow_tf32) for work in MODELS for allow_tf32 in (False, True)]
+    of_models = [kernels_of(record(work), work.batch, allow_tf32=tf32) for work in MODELS for tf32 in (False, True)]
+    of_models.append(kernels_of(record(MODELS[2]), MODELS[2].batch, precision="bfloat16"))
     return {COPY}.union(*of_cases, *of_models)
 
 
@@ -172,5 +173,7 @@ def test_every_template_and_tile_has_a_trial():
     def templates(kernels):
         return {(kernel.template.name, kernel.template.tile) for kernel in kernels}
 
-    tried = [kernels_of(tape_of(trial.make()[0]), allow_tf32=trial.allow_tf32) for trial in TRIALS]
+    tried = [
+        kernels_of(tape_of(trial.make()[0]), allow_tf32=trial.allow_tf32, precision=trial.precision) for trial in TRIALS
+    ]
     assert templates(all_kernels()) == templates({COPY}.union(*tried))

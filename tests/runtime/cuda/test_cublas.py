@@ -25,7 +25,7 @@ def library(stand_in):
     return stand_in.cublas
 
 
-def worst_error(dtype="float32", allow_tf32=False):
+def worst_error(dtype="float32", **settings):
     """Of three products, in three layouts, of which one has an epilogue. The second run is a plain replay."""
     tape = tg.Tape()
     x, w = (tape.parameter(name, value.astype(dtype)) for name, value in (("x", X), ("w", W)))
@@ -35,7 +35,7 @@ def worst_error(dtype="float32", allow_tf32=False):
         y.backward(seed)
         for name, value in (("y", y), ("dx", x.grad), ("dw", w.grad)):
             tape.output(name, value)
-    with tg.Session(tape, "cuda", allow_tf32=allow_tf32) as session:
+    with tg.Session(tape, "cuda", **settings) as session:
         runs = [session.run("main") for _ in range(2)]
     return max(relative_error(run[name], expected) for run in runs for name, expected in EXPECTED.items())
 
@@ -50,7 +50,7 @@ def test_products_are_right_in_every_layout(cuda, dtype, tolerance):
     ("dtype", "allow_tf32", "compute"), [("float32", False, 68), ("float32", True, 77), ("float64", True, 70)]
 )
 def test_each_layout_is_checked_once_and_then_runs_in_the_graph(library, dtype, allow_tf32, compute):
-    worst_error(dtype, allow_tf32)
+    worst_error(dtype, allow_tf32=allow_tf32)
     assert library.compute_types == [compute] * (3 + 2 * 3)
 
 

@@ -42,6 +42,15 @@ def test_nan_converts_as_the_ptx_manual_says(stand_in, kind, nan, expected):
 
 
 @pytest.mark.parametrize(
+    ("upper", "lower", "expected"),
+    [("3F808000", "3F818000", 0x3F803F82), ("3F808001", "BF807FFF", 0x3F81BF80), ("7F800001", "7F7FFFFF", 0x7FFF7F80)],
+    ids=["ties", "nearest", "NaN and overflow"],
+)
+def test_a_pair_of_bfloat16_has_the_first_operand_in_its_upper_half(stand_in, upper, lower, expected):
+    assert set(run(f"cvt.rn.bf16x2.f32 %value, 0f{upper}, 0f{lower}; st.global.u32 [%cell], %value;")) == {expected}
+
+
+@pytest.mark.parametrize(
     ("body", "blocks", "fault"),
     [
         ("ld.global.u32 %value, [%cell+4];", 1, "global access out of bounds"),

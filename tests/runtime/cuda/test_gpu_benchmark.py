@@ -117,9 +117,20 @@ def test_pytorch_trains_alike_in_each_layout_and_after_the_warm_up(pytorch, work
         steps |= pytorch.steps(work, weights, batch, "cpu", peer)
     losses = {name: [step() for _ in range(races.COMPARED_STEPS)] for name, step in steps.items()}
     assert len(losses) == (4 if batch["x"].ndim == 4 else 2)
-    races.require_alike(losses, allow_tf32=False)
+    races.require_alike(losses, rounds=False)
     for name, found in losses.items():
         assert found == losses[name.replace("graphs", "eager")]
+
+
+def test_in_a_race_in_bfloat16_both_sides_round(stand_in, pytorch, monkeypatch, tmp_path):
+    work, found = contenders.Work("MLP", 2, "Adam"), {}
+    monkeypatch.setattr(races, "median_seconds", lambda steps, seconds: dict.fromkeys(steps, 1.0))
+    for finding in races.race(races.Race(work, {}, precision="bfloat16"), "cpu", 0, 1):
+        found |= finding
+    exact = contenders.pytorch_step(work, contenders.save_weights(work, tmp_path), 1)()
+    assert list(found["losses"]) == ["tapegraph", *races.PEERS]
+    for first, *_ in found["losses"].values():
+        assert 1e-6 < abs(first / exact - 1) < 1e-2
 
 
 @pytest.mark.parametrize("model", ["Transformer", "Embedding"])
@@ -135,7 +146,7 @@ def test_the_models_of_tokens_train_as_in_pytorch(pytorch, model, tmp_path):
 @pytest.mark.parametrize("theirs", [[2.31, 2.309, 2.308], [2.3, 2.3, 2.3], [2.3, 2.299, float("nan")]])
 def test_a_race_fails_on_another_loss_or_another_update(theirs):
     with pytest.raises(AssertionError, match="for eager, but"):
-        races.require_alike({"tapegraph": [2.3, 2.299, 2.298], "eager": theirs}, allow_tf32=False)
+        races.require_alike({"tapegraph": [2.3, 2.299, 2.298], "eager": theirs}, rounds=False)
 
 
 def test_a_captured_step_keeps_alive_what_its_graph_addresses(pytorch, torch, monkeypatch):

@@ -11,7 +11,7 @@ from tapegraph.opcodes.dtypes import FLOAT32
 from tapegraph.opcodes.primitives.nodes import ConvGeometry, ConvPass, channels_last_order
 from tapegraph.opcodes.primitives.view import allocate
 from tapegraph.runtime.cuda.planning import products
-from tapegraph.runtime.cuda.specs import LARGE_TILE, NARROW_TILE, SMALL_TILE
+from tapegraph.runtime.cuda.specs import LARGE_TILE, NARROW_TILE, SMALL_TILE, Rounding
 from tests.emulated.state import Gpu
 from tests.runtime.cuda.harness import Bench
 from tests.support import norm_error, relative_error
@@ -28,11 +28,14 @@ def tiling(request, monkeypatch):
 
 
 def check(bench, tiling):
-    tiles = {step.template.tile for step in bench.steps(tiling == "tf32")} - {None}
-    large = {tile._replace(tensor_cores=tiling == "tf32") for tile in (LARGE_TILE, NARROW_TILE)}
+    tiles = {step.template.tile for step in bench.steps(allow_tf32=tiling == "tf32")} - {None}
+    large = {
+        tile._replace(rounding=Rounding.TF32 if tiling == "tf32" else Rounding.NONE)
+        for tile in (LARGE_TILE, NARROW_TILE)
+    }
     assert tiles
     assert tiles <= ({SMALL_TILE} if tiling == "small" else large)
-    for actual, expected in bench.run(tiling == "tf32"):
+    for actual, expected in bench.run(allow_tf32=tiling == "tf32"):
         # Rounding to TF32 errs by 3e-4. Cutting the low bits off would err by twice that.
         low, high = (1e-4, 4e-4) if tiling == "tf32" else (0, 1e-6)
         assert low <= norm_error(actual, expected) < high
@@ -135,7 +138,7 @@ def test_a_gpu_without_tensor_cores_computes_in_float32(stand_in, monkeypatch):
     stand_in.gpus = [Gpu(capability=(7, 5))]
     bench = Bench()
     bench.matmul(bench.random((70, 20)), bench.random((20, 40)))
-    assert bench.steps(allow_tf32=True)[0].template.tile.tensor_cores
+    assert bench.steps(allow_tf32=True)[0].template.tile.rounding is Rounding.TF32
     assert relative_error(*bench.run(allow_tf32=True)[0]) < 1e-6
 
 
