@@ -9,6 +9,7 @@ from tapegraph.runtime.devices import choose_target
 from tapegraph.runtime.plan import make_plan
 from tapegraph.session import executor_of
 from tapegraph.tape import data_of
+from tests.runtime.cuda.convolutions import check_fine_tuning, fine_tuned, plan_of
 from tests.support import relative_error
 
 rng = np.random.default_rng(0)
@@ -78,6 +79,13 @@ def test_a_gpu_packs_once_until_a_weight_changes(tape, stand_in):
         session.write("w", WEIGHT)
         # The scale has not changed, so only the weights are packed again.
         assert [first, launches(session), launches(session)] == [second + 2, second + 1, second]
+
+
+def test_fine_tuning_on_a_gpu_keeps_the_frozen_weights_packed_and_packs_the_rest_in_one_launch(cuda):
+    plan = plan_of(fine_tuned(), allow_cudnn=False)
+    packs = [sum(plan.steps[position].kernel == "pack_weights" for position in group) for group in plan.launches]
+    assert ([step.kernel for step in plan.packing], list(filter(None, packs))) == (["pack_weights"], [2])
+    check_fine_tuning(cuda)
 
 
 def test_half_of_resnet_18_s_inference_steps_are_hoisted_on_cuda():

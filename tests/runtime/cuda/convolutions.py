@@ -9,6 +9,7 @@ from tapegraph.runtime.cuda.planning.cudnn import LibraryConvolution
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.plan import make_plan
 from tapegraph.tape import data_of
+from tests.support import relative_error
 
 
 class Case(NamedTuple):
@@ -53,10 +54,41 @@ CASES = {
 }
 
 
+def fine_tuned():
+    """Three convolutions whose weights are worth packing. "train" changes all but the first, and "predict" none."""
+    tape = tg.Tape()
+    layers = [tape.add(tg.nn.Conv2d(16, 16, (3, 7), padding=(1, 3)), name) for name in "abc"]
+
+    def forward():
+        x = tg.tanh(layers[0](tape.input("x", (2, 16, 3, 4)))).detach()
+        return layers[2](tg.tanh(layers[1](x)))
+
+    with tape.record("train"):
+        tape.output("y", y := forward())
+        (y * y).sum().backward()
+        tg.optim.SGD([each for layer in layers[1:] for each in (layer.weight, layer.bias)], lr=0.003).step()
+    with tape.record("predict"):
+        tape.output("y", forward())
+    return tape
+
+
+def check_fine_tuning(device):
+    """Each run must see the weights as the last run or write has left them."""
+    tape, inputs = fine_tuned(), {"x": np.random.default_rng(0).standard_normal((2, 16, 3, 4), np.float32)}
+    frozen, found = tape.parameters()[0].id, []
+    for name in (device, "reference"):
+        with tg.Session(tape, name) as session:
+            results = [session.run(program, inputs)["y"] for program in ("predict", "train", "train", "predict")]
+            session.write(frozen, -session.read(frozen))
+            found.append(results + [session.run(program, inputs)["y"] for program in ("train", "predict")])
+    for actual, expected in zip(*found, strict=True):
+        assert relative_error(actual, expected) < 1e-5
+
+
 def plan_of(tape, batch=1, **settings):
-    """Of the tape's one program, as if cuDNN were installed."""
+    """Of the tape's first program, as if cuDNN were installed."""
     data = data_of(tape)
-    (program,) = data.programs.values()
+    program, *_ = data.programs.values()
     return make_plan(data, program, {"batch": batch}, Target("cuda", **{"allow_cudnn": True} | settings))
 
 
