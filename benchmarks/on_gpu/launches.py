@@ -27,7 +27,7 @@ def profile(executor, program, inputs, runs):
         steps = [plan.steps[position] for position in group]
         commands = [recorded[position] for step in steps for position in step.commands]
         row = {
-            "kernel": names[group[0]],
+            "kernel": " ".join(dict.fromkeys(names[position] for position in group)),
             "opcodes": " ".join(dict.fromkeys(command.instruction.name for command in commands)),
             "scope": commands[0].scope if commands else "",
             "seconds": float(np.median(times[:, group].sum(axis=1))),

@@ -213,8 +213,10 @@ class CudaReplay:
             except LibraryError as error:
                 self._libraries[error.library].drop(error)
                 steps = self._plan.steps
-                self._calls = {at: work for at, work in self._calls.items() if steps[at].library != error.library}
-                self._works = self._bind_steps()
+                for index, (position, *_) in enumerate(self._groups):
+                    if position in self._calls and steps[position].library == error.library:
+                        del self._calls[position]
+                        self._works[index] = self._bind_one(position)
 
     def _finish(self, staging: _Staging) -> list[Array]:
         if self._closed:

@@ -67,6 +67,11 @@ class LibraryConvolution(LibraryStep):
         return {ConvPass.OUTPUT: y, ConvPass.INPUT: x, ConvPass.WEIGHT: w}[self.problem.kind]
 
     @property
+    def reads(self) -> list[Buffer]:
+        """Not the fallback's, which are none if every window lies in the padding."""
+        return [*{buffer: None for buffer in self.tensors if buffer is not self.result}]
+
+    @property
     def scratch(self) -> list[Buffer]:
         return [self.workspace, *super().scratch]
 

@@ -63,11 +63,9 @@ def _convolution_steps(node: Compute, core: Convolve, copies: dict[Buffer, Copy]
     weights = core.b
     # A depthwise kernel loads its weights anew for every strip, so even a few are worth packing.
     is_direct = is_depthwise(core, node.map.shape)
-    if (
-        core.kind is not ConvPass.WEIGHT
-        and (is_direct or weights.count >= MIN_PACKED_WEIGHTS)
-        and max(weights.shape[2:]) > 1
-    ):
+    # Channels-last weights, such as cuDNN's, load in vec4s as they are. So a fallback packs nothing on each run.
+    gains = is_direct or (weights.count >= MIN_PACKED_WEIGHTS and weights.strides[1] != 1)
+    if core.kind is not ConvPass.WEIGHT and gains and max(weights.shape[2:]) > 1:
         # Packed weights are (taps, channel, filter), which the forward and the input pass both load in vec4s.
         order = (*range(2, weights.rank), 1, 0)
         core = replace(core, b=allocate(weights.shape, weights.dtype, order))

@@ -91,6 +91,10 @@ class LibraryStep(ABC):
 
     @property
     @abstractmethod
+    def reads(self) -> list[Buffer]: ...
+
+    @property
+    @abstractmethod
     def result(self) -> Buffer: ...
 
     @property
@@ -115,11 +119,6 @@ class LibraryStep(ABC):
         return [*{buffer: None for launch in self.fallback for buffer in launch.writes if buffer is not self.result}]
 
     @property
-    def reads(self) -> list[Buffer]:
-        written = set(self.writes)
-        return [*{buffer: None for launch in self.fallback for buffer in launch.reads if buffer not in written}]
-
-    @property
     def writes(self) -> list[Buffer]:
         return [self.result, *self.scratch]
 
@@ -140,6 +139,10 @@ class LibraryProduct(LibraryStep):
 
     library = "cuBLAS"
     kernel = "cublas"
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [*dict.fromkeys([self.a.view.buffer, self.b.view.buffer])]
 
     @property
     def result(self) -> Buffer:

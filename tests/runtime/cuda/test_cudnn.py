@@ -14,7 +14,7 @@ from tapegraph.session import executor_of
 from tests.cli.conftest import cli  # noqa: F401  A fixture.
 from tests.emulated import cudnn
 from tests.emulated.cudnn import Engine
-from tests.runtime.cuda.convolutions import CASES, Case
+from tests.runtime.cuda.convolutions import CASES, Case, check_fine_tuning, cudnn_steps, fine_tuned, plan_of
 from tests.runtime.cuda.harness import classifier, examples
 from tests.support import relative_error
 
@@ -158,6 +158,36 @@ def test_an_engine_that_takes_all_its_room_overwrites_nothing(library):
     assert library.engines[0] not in {engine for _, engine in library.ran}
 
 
+def test_the_workspace_overlaps_nothing_that_steps_keep_alive_to_share_a_launch(library):
+    plan = plan_of(fine_tuned())
+    passes = [group[0] for group in plan.launches if plan.steps[group[0]] in cudnn_steps(plan) and len(group) == 1]
+    assert len(passes) == len(cudnn_steps(plan)) == 6
+    assert any(len(group) > 1 and group[0] > passes[-1] for group in plan.launches)
+    library.engines = [Engine(workspace=4 << 20)]
+    check_fine_tuning("cuda")
+    assert {role for role, _ in library.ran} == set("xwy")
+
+
+def test_our_kernels_take_its_packed_weights_as_they_are(library):
+    kernels = {launch.kernel for step in cudnn_steps(plan_of(fine_tuned())) for launch in step.fallback}
+    assert kernels == {*OURS, "conv_weight_sum"}
+    library.engines = []
+    check_fine_tuning("cuda")
+
+
+def test_every_window_may_lie_in_the_padding(gpu_with_cudnn):
+    """Our own kernel for the image's gradient then reads nothing."""
+    tape, x = tg.Tape(), np.ones((2, 4, 1, 1), np.float32)
+    with tape.record("main"):
+        image = tape.input("x", x.shape, requires_grad=True)
+        y = tg.conv2d(image, tape.input("w", x.shape), stride=2, padding=1)
+        y.backward(y.detach() + 1)
+        tape.output("dx", image.grad)
+    assert "cudnn_conv_input" in [step.kernel for step in plan_of(tape).steps]
+    with tg.Session(tape, gpu_with_cudnn) as session:
+        np.testing.assert_array_equal(session.run("main", {"x": x, "w": x})["dx"], 0 * x)
+
+
 def test_without_an_engine_our_kernels_run_and_nothing_is_said(library):
     library.engines = []
     assert run() == OURS
@@ -227,6 +257,15 @@ def test_failing_in_later_captures_costs_one_warning_and_no_step(library):
             losses += [results["loss"] for results in executor_of(session).run_each("train", batches[2:])]
     assert len(warned) == 1
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
+
+
+def test_falling_back_in_a_later_capture_allocates_nothing(library, stand_in):
+    with tg.Session(classifier(), "cuda") as session:
+        session.run("train", examples(8))
+        library.failing["cudnnBackendExecute"], before = cudnn.EXECUTION_FAILED, stand_in.calls["cuMemAlloc"]
+        with pytest.warns(UserWarning, match="cuDNN failed"):
+            list(executor_of(session).run_each("train", [examples(8)] * 2))
+        assert stand_in.calls["cuMemAlloc"] == before
 
 
 def test_an_installed_library_that_does_not_load_costs_one_warning(library, monkeypatch):
@@ -309,4 +348,4 @@ def test_the_benchmark_races_with_and_without_it(library, torch):
     assert found["speed_up"] == {races.WITHOUT_CUDNN: seconds[races.WITHOUT_CUDNN] / seconds["tapegraph"]}
     assert losses["tapegraph"] == pytest.approx(losses[races.WITHOUT_CUDNN], rel=1e-5)
     assert set(THEIRS) < {launch["kernel"] for launch in found["launches"]}
-    assert set(OURS) < {launch["kernel"] for launch in found["launches_without_cudnn"]}
+    assert set(OURS) < {name for launch in found["launches_without_cudnn"] for name in launch["kernel"].split()}
