@@ -10,6 +10,7 @@ from tapegraph.self_test import trust
 from tests.emulated.state import Gpu
 from tests.runtime.cuda.convolutions import Case, plan_of
 from tests.runtime.cuda.harness import Bench
+from tests.runtime.test_bfloat16 import ROUNDED, check
 from tests.support import relative_error, to_bfloat16
 
 pytestmark = pytest.mark.filterwarnings("error:cuBLAS", "error:computing in float32")
@@ -83,6 +84,11 @@ def test_a_convolution_s_three_passes_are_those_of_the_rounded_operands(tensor_c
     y.backward(torch.from_numpy(to_bfloat16(found["y"])))
     for name, expected in (("y", y.detach()), ("dx", x.grad), ("dw", w.grad)):
         assert relative_error(found[name], expected.numpy()) < 2e-6
+
+
+@pytest.mark.parametrize("name", ["linear", "batched", "pointwise", "strided", "transposed"])
+def test_it_rounds_what_the_other_devices_round(tensor_cores, torch, name):
+    check(torch, "cuda", ROUNDED[name], to_bfloat16)
 
 
 @pytest.mark.parametrize(
