@@ -67,11 +67,17 @@ def margins(core: Convolve, shape: Sequence[int]) -> list[tuple[int, int]]:
     return [dim.window_margins() if core.kind is ConvPass.INPUT else (dim.before, dim.after) for dim in dims]
 
 
-def padded_by_copy(core: Convolve, shape: Sequence[int], axes: int) -> tuple[Convolve, list[Map]]:
-    """The same pass with real padding along its first spatial axes, and the maps that make the padded copy."""
+def padded_by_copy(
+    core: Convolve, shape: Sequence[int], axes: int, planar: bool = False
+) -> tuple[Convolve, list[Map]]:
+    """The same pass with real padding along its first spatial axes, and the maps that make the padded copy.
+
+    A ``planar`` copy has each channel's cells together, as in NCHW.
+    """
     widths = [margin if axis < axes else (0, 0) for axis, margin in enumerate(margins(core, shape))]
     emit = Builder()
-    padded = emit.in_memory(emit.pad(core.a, [(0, 0), (0, 0), *widths]))
+    padded = emit.pad(core.a, [(0, 0), (0, 0), *widths], order=range(core.a.rank * planar))
+    padded = emit.dense(padded) if planar else emit.in_memory(padded)
     before = tuple(
         dim.before + (first * dim.stride if core.kind is ConvPass.INPUT else -first)
         for dim, (first, _) in zip(window_axes(core, shape), widths, strict=True)

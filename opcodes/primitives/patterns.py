@@ -30,7 +30,7 @@ class Renaming(dict[Buffer, Buffer]):
 
 def renamed(value: Any, renaming: Renaming) -> Any:
     """The same value on other buffers. It may be made of views, maps, tuples, lists and dataclasses."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is View:
         return View(renaming[value.buffer], value.offset, value.shape, value.strides)
     if kind is Map:
@@ -59,7 +59,7 @@ def _described(values: Iterable[Any], slots: dict[Buffer, int]) -> list[Hashable
     """Floats are given as text, because 0.0 equals -0.0."""
     described: list[Hashable] = []
     for value in values:
-        kind = type(value)
+        kind: type = type(value)
         if kind is View:
             described.append((slots.setdefault(value.buffer, len(slots)), value.offset, value.shape, value.strides))
         elif value is None or kind is int:

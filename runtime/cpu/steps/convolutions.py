@@ -1,7 +1,8 @@
 """Direct convolutions, as implicit matrix products.
 
-The product kernel tracks each term's row and column in the image, and leaves out those in the padding. Where that
-would be slow, the image is copied with real padding first.
+The product kernel tracks each term's row and column in the image, and leaves out those in the padding. Few channels
+or filters would leave its lanes empty. The image may then be copied with real padding: channels-last, so that a row of
+taps is one run, or planar, so that the lanes can run along its width.
 """
 
 from collections.abc import Sequence
@@ -18,12 +19,26 @@ from tapegraph.runtime.implicit_gemm import CHECKED_BOUNDS, Bound, Gemm, implici
 
 # With fewer channels a row of taps is best read as one run, which needs real padding. Such an image is small.
 MIN_CHANNELS = 8
+# A group with this many vectors of channels, and of filters, fills the tiles.
+FULL_VECTORS = 2
 
 
 def add_convolution(schedule: Schedule, core: Convolve, epilogue: Map) -> None:
-    is_padded = [max(margin) > 0 for margin in margins(core, epilogue.shape)]
-    is_bounded = any(is_padded[-CHECKED_BOUNDS:]) and _has_columns(core, epilogue.shape)
-    core, copies = padded_by_copy(core, epilogue.shape, len(is_padded) - CHECKED_BOUNDS * is_bounded)
+    shape, groups = epilogue.shape, core.geometry.groups
+    is_padded = [max(margin) > 0 for margin in margins(core, shape)]
+    is_bounded = any(is_padded[-CHECKED_BOUNDS:]) and _has_columns(core, shape)
+    ways = [(is_bounded, False)]
+    channels, filters = core.a.shape[1], shape[0 if core.kind is ConvPass.WEIGHT else 1]
+    fewest = channels if channels == filters == groups else min(channels, filters) // groups
+    if fewest < FULL_VECTORS * schedule.machine.lanes(core.a.dtype):
+        ways += [(False, False)] * is_bounded + [(False, True)]
+    schedule.add_cheapest(partial(_add_products, core, epilogue, is_padded, *way) for way in ways)
+
+
+def _add_products(
+    core: Convolve, epilogue: Map, is_padded: Sequence[bool], is_bounded: bool, planar: bool, schedule: Schedule
+) -> None:
+    core, copies = padded_by_copy(core, epilogue.shape, len(is_padded) - CHECKED_BOUNDS * is_bounded, planar)
     for copy in copies:
         add_map(schedule, copy)
     for part in implicit_gemms(core, epilogue):

@@ -51,6 +51,8 @@ MANY_RESULTS, MAX_PLAIN_TERMS = 4096, 14
 PLAIN_OPERATIONS = ("core", "load", "constant", "literal", "where", *ARITHMETIC, *COMPARISONS)
 # A shorter part, for many small products that share operands (a gradient's taps), so that those stay in the cache.
 CACHED_PART_DEPTH = 1024
+# What a task takes to list one run.
+RUN_CYCLES = 25
 
 
 def add_product(schedule: Schedule, gemm: Gemm, is_matrix: bool = False) -> None:
@@ -128,8 +130,16 @@ def _add_tiled(schedule: Schedule, plan: Arrangement, epilogue: Map, bounds: Seq
     )
     tasks = parts * arguments.batches * blocks.row_blocks * blocks.column_blocks
     kernel = "depthwise" if choice.tile.along is Lanes.BOTH_COLUMNS else "product"
-    schedule.add(kernel, "products.product_block", arguments, tasks, plan.cycles, output.writes)
+    listing = tasks // parts * _runs(plan, padding) * RUN_CYCLES
+    schedule.add(kernel, "products.product_block", arguments, tasks, plan.cycles + listing, output.writes)
     output.finish(ReduceOp.SUM)
+
+
+def _runs(plan: Arrangement, padding: Padding | None) -> int:
+    """The runs of the depth. Each step that may lie in the padding is one."""
+    size = (coalesce(plan.depth) or plan.depth)[-1].size
+    inside = size if padding is None else max(0, padding.end - padding.first)
+    return extent(plan.depth) // size * (size - inside + (inside > 0))
 
 
 def _suits_tiles(plan: Arrangement, epilogue: Map, result_axes: Sequence[Axis]) -> bool:

@@ -1,6 +1,6 @@
 """Collects a node's calls, and decides how many threads and tasks each gets."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from tapegraph.opcodes.primitives.view import Buffer
 from tapegraph.opcodes.sizes import ceil_div
@@ -13,6 +13,8 @@ from tapegraph.runtime.selection import Selection
 CYCLES_PER_THREAD = 10_000
 # Spare tasks let a fast thread take over from a slow one.
 TASKS_PER_THREAD = 4
+# The cycles leave out cache misses and unaligned loads, which the usual way of doing a thing has fewest of.
+UNUSUAL_HANDICAP = 1.15
 
 
 class Schedule(Selection[Call]):
@@ -21,6 +23,10 @@ class Schedule(Selection[Call]):
         self.machine, self.threads, self.constant_buffers = machine, threads, constant_buffers
         # The copies that its own steps make of constant buffers.
         self.constant_copies: set[Buffer] = set()
+
+    @property
+    def cycles(self) -> float:
+        return sum(call.cycles for call in self.steps)
 
     def is_constant(self, buffer: Buffer) -> bool:
         return owner_of(buffer) in self.constant_buffers or buffer in self.constant_copies
@@ -45,6 +51,17 @@ class Schedule(Selection[Call]):
         flat, threads = laid_out(arguments), min(tasks, self.threads_for(cycles))
         reads, routine = [buffer for buffer in flat.buffers if buffer not in writes], Routine(f"loops.{loop}")
         self.steps.append(Call(kernel, routine, tasks, threads, element_wise, cycles, (), flat, reads, list(writes)))
+
+    def add_cheapest(self, ways: Iterable[Callable[["Schedule"], None]]) -> None:
+        """Try each way on a schedule of its own, and take the steps with the fewest cycles. The first is the usual one."""
+        trials = []
+        for way in ways:
+            trials.append(trial := Schedule(self.machine, self.threads, self.constant_buffers))
+            trial.constant_copies = self.constant_copies
+            way(trial)
+        best = min(trials, key=lambda trial: trial.cycles * (1 if trial is trials[0] else UNUSUAL_HANDICAP))
+        self.steps += best.steps
+        self.copies |= best.copies
 
 
 def blocks_of(rows: int, columns: int, block_rows: int, block_columns: int, by_columns: bool = False) -> Blocks:
