@@ -79,20 +79,24 @@ class MultiheadAttention(Module):
         """
         batched = self._check_inputs(query, key, value)
         q, k, v = (self._split_heads(each) for each in self._project(query, key, value))
-        mask = self._mask(q, k, key_padding_mask, attn_mask, is_causal, batched)
-        keys = k.shape[2]
-        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
-        if mask is not None and k.shape[2] != keys:
-            mask = pad(mask, (0, (self.bias_k is not None) + bool(self.add_zero_attn)))
+        mask, causal = self._mask(q, k, key_padding_mask, attn_mask, batched), is_causal and attn_mask is None
+        if added := (self.bias_k is not None) + bool(self.add_zero_attn):
+            # Every query sees the added keys, although they come last.
+            mask, causal = _hiding_later_keys(mask, q, k) if causal else mask, False
+            mask = None if mask is None else pad(mask, (0, added))
+            k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
         rate, weights = self.dropout if self.training else 0.0, None
         if need_weights:
             scores = q @ k.transpose(-1, -2) * self.head_dim**-0.5
-            weights = dropout(softmax(scores if mask is None else scores + mask, -1), rate)
+            bias = _hiding_later_keys(mask, q, k) if causal else mask
+            weights = dropout(softmax(scores if bias is None else scores + bias, -1), rate)
+        if weights is not None and rate:
             mixed = weights @ v
+        else:  # No dropout ties the output to the weights, so a run computes those only if something reads them.
+            mixed = scaled_dot_product_attention(q, k, v, mask, rate, causal)
+        if weights is not None:
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights if batched else weights.squeeze(0)
-        else:
-            mixed = scaled_dot_product_attention(q, k, v, mask, rate)
         mixed = mixed.permute(0, 2, 1, 3) if self.batch_first else mixed.permute(2, 0, 1, 3)
         return self.out_proj(mixed.reshape(query.shape)), weights
 
@@ -135,9 +139,7 @@ class MultiheadAttention(Module):
         added += [zeros(one_more, dtype=heads.dtype)] if self.add_zero_attn else []
         return cat([heads, *added], 2) if added else heads
 
-    def _mask(
-        self, q: Tensor, k: Tensor, padding: Tensor | None, mask: Tensor | None, is_causal: bool, batched: bool
-    ) -> Tensor | None:
+    def _mask(self, q: Tensor, k: Tensor, padding: Tensor | None, mask: Tensor | None, batched: bool) -> Tensor | None:
         """What is added to the scores."""
         (batch, heads, queries, _), keys = q.shape, k.shape[2]
         terms = []
@@ -145,12 +147,15 @@ class MultiheadAttention(Module):
             each_head = required(mask).ndim == 3
             require_shape("attn_mask", mask._ref, (batch * heads, queries, keys) if each_head else (queries, keys))
             terms.append(_additive(mask.reshape(batch, heads, queries, keys) if each_head else mask, q.dtype))
-        elif is_causal:
-            terms.append(triu(full((queries, keys), -math.inf, dtype=q.dtype), 1))
         if padding is not None:
             require_shape("key_padding_mask", required(padding)._ref, (batch, keys) if batched else (keys,))
             terms.append(_additive(padding.reshape(batch, 1, 1, keys), q.dtype))
         return reduce(operator.add, terms) if terms else None
+
+
+def _hiding_later_keys(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
+    later = triu(full((q.shape[2], k.shape[2]), -math.inf, dtype=q.dtype), 1)
+    return later if mask is None else later + mask
 
 
 def _additive(mask: Tensor, dtype: DType) -> Tensor:

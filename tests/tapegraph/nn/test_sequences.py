@@ -138,6 +138,19 @@ def test_attention_agrees_with_pytorch(torch, options, batched, masks, weights):
     )
 
 
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("options", [{}, {"add_bias_kv": True, "add_zero_attn": True}], ids=["plain", "added-keys"])
+def test_causal_attention_needs_no_mask(torch, options, padded, need_weights):
+    def call(layer, query, key, padding=None):
+        later = torch.ones(QUERIES, KEYS, dtype=torch.bool).triu(1)
+        causality = {"is_causal": True} if isinstance(query, tg.Tensor) else {"attn_mask": later}
+        return layer(query, key, key, padding, need_weights, **causality)
+
+    arrays = [values(QUERIES, BATCH, 4), values(KEYS, BATCH, 4), *([hidden(BATCH, KEYS)] if padded else [])]
+    assert_agrees(torch, lambda nn: nn.MultiheadAttention(4, 2, **options), arrays, call, batch=BATCH)
+
+
 @pytest.mark.parametrize(
     ("options", "training"),
     [
