@@ -32,7 +32,7 @@ def inline_program(
         raise ShapeError(str(error)) from None
     left = _gradients_left(recorder, program, commands, inputs, set(wanted.values()))
     loss = [program.loss] if left and program.loss is not None else []
-    needed = _needed(commands, scope, {*wanted.values(), *left, *loss})
+    needed = needed_commands(commands, scope, {*wanted.values(), *left, *loss})
     last_writer = {ref.id: command.position for command in needed for ref in command.instruction.writes}
     hand_over = max(map(last_writer.__getitem__, left), default=None)
 
@@ -126,7 +126,7 @@ def _called_sizes(data: TapeData, program: Program, inputs: Mapping[str, Ref]) -
     return sizes
 
 
-def _needed(commands: Sequence[Command], scope: Scope, wanted: set[str]) -> list[Command]:
+def needed_commands(commands: Sequence[Command], scope: Scope, wanted: set[str]) -> list[Command]:
     """Those that lead to a wanted id, write a persistent tensor or check sizes. So a head can be cut off."""
     kept = []
     for command in reversed(commands):

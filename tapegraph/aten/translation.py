@@ -15,6 +15,7 @@ from tapegraph.aten.exporting import PREFIX, Exported, export
 from tapegraph.aten.table import named_arguments
 from tapegraph.aten.walking import Walker, storage_of
 from tapegraph.aten.weights import Weights
+from tapegraph.importing.attention import fuse_attention
 from tapegraph.importing.problems import Problems
 from tapegraph.opcodes.errors import InputError, TapeError
 from tapegraph.opcodes.native.conditions import Require
@@ -42,6 +43,8 @@ def translate(module: Any, inputs: Mapping[str, Any], shapes: Mapping[str, Seque
         with tape.record(name):
             _record(tape, exported, examples, weights, problems)
     problems.raise_if_any(headline)
+    for name in (PREDICT, FORWARD):
+        fuse_attention(tape, name)
     pair_modes(data_of(tape), PREDICT, FORWARD)
     return tape
 

@@ -9,7 +9,9 @@ from functools import cached_property
 import onnx
 
 from tapegraph.arguments import SizeLike, as_shape
+from tapegraph.importing.attention import fuse_attention
 from tapegraph.importing.problems import Problems
+from tapegraph.importing.rerecording import record_again
 from tapegraph.importing.values import Constants, StaticValue, Value
 from tapegraph.onnx import (  # noqa: F401  Importing them registers the operators.
     read_attention,
@@ -40,9 +42,8 @@ from tapegraph.onnx.pytorch_metadata import with_module_names
 from tapegraph.onnx.weights import find_weights
 from tapegraph.opcodes.dtypes import FLOATS, DType
 from tapegraph.opcodes.errors import FormatError, TapeError
-from tapegraph.opcodes.operands import Ref
 from tapegraph.opcodes.sizes import BATCH_NAME, Dim, Shape, Size, names_in
-from tapegraph.opcodes.tape_data import Kind, listing
+from tapegraph.opcodes.tape_data import Kind, TapeData, listing
 from tapegraph.ops.creation import full
 from tapegraph.recorder import active_recorder
 from tapegraph.runtime.verifier import decoded
@@ -67,10 +68,20 @@ def translate(model: Model, shapes: Mapping[str, Sequence[SizeLike]]) -> Tape:
     if inputs.fixed_batch is not None:
         translation.check_samples_stay_apart()
         problems.raise_if_any(_HEADLINE)
-    tape = translation.tape
-    _rename_results(tape, {old: translation.constants.free_id(name) for old, name in translation.names.items()})
-    set_training_notes(data_of(tape), [*graph.notes, *_quantized_layers(graph, translation)])
+    tape, data = translation.tape, data_of(translation.tape)
+    fuse_attention(tape, PROGRAM, _single_numbers(data))
+    # Operations choose ids of their own.
+    ids = {old: translation.constants.free_id(name) for old, name in translation.names.items()}
+    source = decoded(data, data.program(PROGRAM))
+    record_again(tape, source, source.commands, ids)
+    set_training_notes(data, [*graph.notes, *_quantized_layers(graph, translation)])
     return tape
+
+
+def _single_numbers(data: TapeData) -> dict[str, float]:
+    """Some exporters make an initializer of every constant."""
+    state = {name: data.values[name] for name, each in data.tensors.items() if each.kind is Kind.STATE}
+    return {name: value.item() for name, value in state.items() if value.size == 1}
 
 
 def _quantized_layers(graph: Graph, translation: "_Translation") -> list[str]:
@@ -262,21 +273,3 @@ def _check_types(node: Node) -> None:
         code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
         if f"tensor({onnx.TensorProto.DataType.Name(code).lower()})" not in formal.types:
             raise FormatError(f"its input {formal.name!r} cannot be {dtype} in this opset")
-
-
-def _rename_results(tape: Tape, ids: Mapping[str, str]) -> None:
-    """Records the program again with these ids, as operations choose their own."""
-    data = data_of(tape)
-    program = data.program(PROGRAM)
-    commands = decoded(data, program).commands
-    with tape.record(PROGRAM):
-        recorder = active_recorder("an import")
-        renamed: dict[str, Ref] = {
-            old: recorder.declare(ids.get(old, old), each.shape, each.dtype, each.kind)
-            for old, each in program.tensors.items()
-        }
-        for command in commands:
-            with recorder.section(command.phase, command.scope):
-                recorder.emit(command.instruction.renamed(lambda ref: renamed.get(ref.id, ref)))
-        for name, old in program.outputs.items():
-            tape.output(name, Tensor(recorder, renamed[old]) if old in renamed else tape.tensor(old))
