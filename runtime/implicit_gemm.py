@@ -20,7 +20,7 @@ from tapegraph.opcodes.dtypes import INT32, sum_dtype
 from tapegraph.opcodes.primitives.builder import Builder
 from tapegraph.opcodes.primitives.expr import Constant
 from tapegraph.opcodes.primitives.formula import Map, flatten
-from tapegraph.opcodes.primitives.nodes import Compute, Convolve, ConvPass, Reduce, ReduceOp
+from tapegraph.opcodes.primitives.nodes import Compute, Convolve, ConvPass, Reduce, ReduceOp, channels_last_order
 from tapegraph.opcodes.primitives.view import Iota, View
 from tapegraph.opcodes.primitives.windows import WindowAxis
 
@@ -67,16 +67,15 @@ def margins(core: Convolve, shape: Sequence[int]) -> list[tuple[int, int]]:
     return [dim.window_margins() if core.kind is ConvPass.INPUT else (dim.before, dim.after) for dim in dims]
 
 
-def padded_by_copy(
-    core: Convolve, shape: Sequence[int], axes: int, planar: bool = False
-) -> tuple[Convolve, list[Map]]:
+def padded_by_copy(core: Convolve, shape: Sequence[int], axes: int, planar: bool = False) -> tuple[Convolve, list[Map]]:
     """The same pass with real padding along its first spatial axes, and the maps that make the padded copy.
 
-    A ``planar`` copy has each channel's cells together, as in NCHW.
+    The copy is channels-last, unless it is to be ``planar``, as NCHW is.
     """
     widths = [margin if axis < axes else (0, 0) for axis, margin in enumerate(margins(core, shape))]
     emit = Builder()
-    padded = emit.pad(core.a, [(0, 0), (0, 0), *widths], order=range(core.a.rank * planar))
+    order = range(core.a.rank) if planar else channels_last_order(core.a.rank)
+    padded = emit.pad(core.a, [(0, 0), (0, 0), *widths], order=order)
     padded = emit.dense(padded) if planar else emit.in_memory(padded)
     before = tuple(
         dim.before + (first * dim.stride if core.kind is ConvPass.INPUT else -first)

@@ -69,6 +69,8 @@ class Tile(NamedTuple):
     transposed: bool = False
     # Whether every run is one step.
     single_steps: bool = False
+    # With lanes along both operands: each lane sums over so many neighbouring lanes of the left, its group.
+    group: int = 1
     # The cache lines of the next panel that each step prefetches. Few tiles must each take more of them.
     prefetches: int = 1
     # A formula to apply to the sums in their registers. Its operands are all matrices of the sums' type.
@@ -132,7 +134,7 @@ class Tiling(NamedTuple):
     rows: int
     columns: int
     itemsize: int
-    # The right operand's stride from column to column.
+    # The right operand's stride from column to column, or from one member of a group to the next.
     column_stride: int
 
 

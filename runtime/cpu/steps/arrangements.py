@@ -43,6 +43,8 @@ class Arrangement:
     choice: TileChoice
     packs: bool
     cycles: float
+    # For a tile with groups, the right operand's axis along the members of one.
+    members: Axis | None = None
 
 
 def arrangements(schedule: Schedule, gemm: Gemm, padded: bool, is_matrix: bool) -> Iterator[Arrangement]:

@@ -53,6 +53,8 @@ PLAIN_OPERATIONS = ("core", "load", "constant", "literal", "where", *ARITHMETIC,
 CACHED_PART_DEPTH = 1024
 # What a task takes to list one run.
 RUN_CYCLES = 25
+# Of a depthwise convolution's cycles, what each member of a group takes.
+MEMBER_COST = 0.3
 
 
 def add_product(schedule: Schedule, gemm: Gemm, is_matrix: bool = False) -> None:
@@ -70,6 +72,21 @@ def add_product(schedule: Schedule, gemm: Gemm, is_matrix: bool = False) -> None
     _add_tiled(schedule, best, epilogue, bounds, is_padded)
 
 
+def add_grouped_product(schedule: Schedule, gemm: Gemm, members: Axis) -> None:
+    """A depthwise convolution's product, but that each channel sums over all channels of its group.
+
+    ``gemm.b`` has the weights of each group's first member, and ``members`` leads to the others'.
+    """
+    bounds = gemm.bounds or (Bound.always(gemm.a.shape),) * 2
+    choices = arrangements(schedule, replace(gemm, bounds=bounds), bool(gemm.bounds), is_matrix=False)
+    plan = next(each for each in choices if each.right is gemm.b and each.choice.tile.along is Lanes.BOTH_COLUMNS)
+    choice = plan.choice._replace(tile=plan.choice.tile._replace(group=members.size))
+    plan = replace(
+        plan, choice=choice, packs=True, cycles=plan.cycles * max(1, members.size * MEMBER_COST), members=members
+    )
+    _add_tiled(schedule, plan, gemm.epilogue, bounds, bool(gemm.bounds))
+
+
 def _with_right(axes: Sequence[Axis], strides: Sequence[int]) -> list[Axis]:
     pairs = zip(axes, strides, strict=True)
     return [Axis(axis.size, (axis.strides[LEFT], stride, *axis.strides[RIGHT + 1 :])) for axis, stride in pairs]
@@ -80,14 +97,17 @@ def _packed(schedule: Schedule, plan: Arrangement) -> tuple[Arrangement, int]:
     width, batch_rank = plan.choice.columns, len(plan.batch)
     if not plan.packs:
         return plan, width * plan.column.strides[RIGHT]
-    axes = [*plan.batch, *plan.depth, plan.column]
+    axes = [*plan.batch, *plan.depth, *filter(None, [plan.members]), plan.column]
     source = plan.right.restride([axis.size for axis in axes], [axis.strides[RIGHT] for axis in axes])
     # For dot products each column is packed by itself, so that its depth is contiguous.
     by_column = plan.choice.tile.along is Lanes.DEPTH
     right = pack_panels(schedule, source, batch_rank, 1 if by_column else width)
     strides, outer = right.strides, right.strides[batch_rank]
-    batch, depth = _with_right(plan.batch, strides[:batch_rank]), _with_right(plan.depth, strides[batch_rank + 1 : -1])
-    (column,) = _with_right([plan.column], [outer if by_column else 1])
+    batch, depth = (
+        _with_right(plan.batch, strides[:batch_rank]),
+        _with_right(plan.depth, strides[batch_rank + 1 :][: len(plan.depth)]),
+    )
+    (column,) = _with_right([plan.column], [outer if by_column else width if plan.members else 1])
     return replace(plan, right=right, batch=batch, depth=depth, column=column), width * outer if by_column else outer
 
 
@@ -101,7 +121,7 @@ def _add_tiled(schedule: Schedule, plan: Arrangement, epilogue: Map, bounds: Seq
     # Tiles store whole vectors.
     fills_vectors = choice.tile.along is Lanes.DEPTH or plan.column.size % choice.tile.lanes == 0
     results, results_pitch = output.matrix if output.matrix and fills_vectors else (0, 0)
-    in_tiles = parts == 1 and isinstance(results, int) and _suits_tiles(plan, epilogue, result_axes)
+    in_tiles = output.is_fused and isinstance(results, int) and _suits_tiles(plan, epilogue, result_axes)
     padding = _padding(plan, bounds) if padded else None
     tile = choice.tile._replace(
         padded=padded,

@@ -57,6 +57,11 @@ class EpiloguePlan:
         # The output and its stride from row to row, if the results just go into one matrix.
         self.matrix = (epilogue.outputs[0], rows[0].strides[0]) if only_stores else None
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether the grid is the epilogue itself, and not a store for ``finish`` to read."""
+        return self._stored is None
+
     def finish(self, combine: ReduceOp) -> None:
         if self._stored is None:
             return

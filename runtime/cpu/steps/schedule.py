@@ -53,7 +53,7 @@ class Schedule(Selection[Call]):
         self.steps.append(Call(kernel, routine, tasks, threads, element_wise, cycles, (), flat, reads, list(writes)))
 
     def add_cheapest(self, ways: Iterable[Callable[["Schedule"], None]]) -> None:
-        """Try each way on a schedule of its own, and take the steps with the fewest cycles. The first is the usual one."""
+        """Try each way on a schedule of its own, and take the cheapest one's steps. The first is the usual way."""
         trials = []
         for way in ways:
             trials.append(trial := Schedule(self.machine, self.threads, self.constant_buffers))

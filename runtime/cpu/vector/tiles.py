@@ -54,7 +54,7 @@ def multiply(emit: Emitter, tile: Tile) -> None:
     if tile.along is Lanes.DEPTH:
         add_run = _dot_products(tile, vector, column_stride)
     else:
-        add_run = _outer_products(tile, vector, header, mask, tiles)
+        add_run = _outer_products(tile, vector, header, mask, tiles, column_stride)
     with emit.loop(tiles, carried=[ahead]) as down:
         top = down.index * tile.rows
         starts = [left.shifted(rows.word(top + row)) for row in range(tile.rows)]
@@ -145,7 +145,9 @@ def _add_inside(
     return emit.either(inside(masks.all), lambda: add_run(run, carried), at_an_edge)
 
 
-def _outer_products(tile: Tile, vector: Type, header: Any, mask: Value | None, tiles: Value) -> _AddRun:
+def _outer_products(
+    tile: Tile, vector: Type, header: Any, mask: Value | None, tiles: Value, column_stride: Value
+) -> _AddRun:
     emit, last, left_step, right_step = tiles.emit, tile.vectors - 1, header.left_step, header.right_step
     ahead_step = (tiles.like(tile.vectors * _bytes(vector)) / tiles).at_most(tile.prefetches * CACHE_LINE)
 
@@ -157,7 +159,23 @@ def _outer_products(tile: Tile, vector: Type, header: Any, mask: Value | None, t
             return load_row(start)
         return [start.load(vector.element).splat(tile.lanes)] * tile.vectors
 
+    def add_groups(rows: list[Value], offset: Value, right: Value, sums: list[Value]) -> list[Value]:
+        """The right operand has a row for each member of a group."""
+        sums, size = list(sums), _bytes(vector)
+        for column in range(tile.vectors):
+            used = mask if column == last else None
+            starts = (right.shifted(column_stride * member + column * size) for member in range(tile.group))
+            weights = [start.load(vector, used) for start in starts]
+            for cell, row in zip(range(column, len(sums), tile.vectors), rows, strict=True):
+                left = row.shifted(offset + column * size).load(vector, used)
+                for member, weight in enumerate(weights):
+                    spread = left.shuffle(left, [lane - lane % tile.group + member for lane in range(tile.lanes)])
+                    sums[cell] = _add_product(sums[cell], spread, weight)
+        return sums
+
     def add_step(rows: list[Value], offset: Value, right: Value, sums: list[Value]) -> list[Value]:
+        if tile.group > 1:
+            return add_groups(rows, offset, right, sums)
         right_row = load_row(right)
         pairs = (pair for row in rows for pair in zip(left_factors(row.shifted(offset)), right_row, strict=True))
         return [_add_product(total, a, b) for (a, b), total in zip(pairs, sums, strict=True)]

@@ -84,12 +84,42 @@ def test_depthwise_convolution_has_its_own_tile(torch, stride, kernel):
     assert "depthwise" in check(torch, lambda f, x, w: f.conv2d(x, w, None, stride, 1, 1, 83), shapes)
 
 
+@pytest.mark.usefixtures("machine")
+@pytest.mark.parametrize(
+    ("size", "groups", "kernel", "stride"), [(2, 37, 3, 1), (2, 24, 1, 2), (4, 21, 3, 2), (8, 9, 3, 1)]
+)
+def test_small_groups_share_a_vector(torch, size, groups, kernel, stride):
+    shapes = [(2, size * groups, 9, 11), (size * groups, size, kernel, kernel)]
+    kernels = check(torch, lambda f, x, w: f.conv2d(x, w, None, stride, kernel // 2, 1, groups), shapes)
+    assert ("depthwise" in kernels) == (size < devices.host_machine().formula_lanes)
+
+
+def test_a_nan_stays_in_its_group():
+    tape, x = tg.Tape(), np.ones((1, 6, 6, 64), np.float32)
+    x[..., 5] = np.nan
+    with tape.record("main"):
+        weight = tape.state("w", np.ones((64, 2, 3, 3), np.float32))
+        tape.output("y", tg.conv2d(tape.input("x", x.shape), weight, groups=32, layout="NHWC"))
+    with tg.Session(tape, "cpu") as session:
+        y = session.run("main", {"x": x})["y"]
+    np.testing.assert_array_equal(y, np.broadcast_to(np.where(np.arange(64) // 2 == 2, np.nan, 18), y.shape))
+
+
+@pytest.mark.usefixtures("machine")
+@pytest.mark.parametrize(("channels", "filters", "groups"), [(3, 3, 1), (9, 2, 1), (12, 6, 3)])
+def test_few_channels_in_a_wide_image(torch, channels, filters, groups):
+    shapes = [(2, channels, 20, 75), (filters, channels // groups, 5, 7)]
+    check(torch, lambda f, x, w: f.conv2d(x, w, None, 1, (2, 5), (1, 2), groups), shapes)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TAPEGRAPH_TEST_GEOMETRIES", 24))))
 def test_random_convolutions_of_many_channels(torch, monkeypatch, seed):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(devices, "host_machine", lambda: MACHINES[seed % len(MACHINES)])
     groups = int(rng.choice([1, 1, 1, 3, 24]))
     channels, filters = (groups * int(rng.choice([1, 2, 3] if groups > 3 else [1, 3, 8, 19, 70])) for _ in range(2))
+    if seed % 5 == 4:
+        channels = filters = groups * int(rng.choice([2, 4, 8]))
     kernel, stride, dilation = (rng.choice(each, 2).tolist() for each in ([1, 2, 3, 3, 9], [1, 1, 2, 3], [1, 1, 2]))
     padding = rng.integers(5, size=2).tolist()
     smallest = [
@@ -164,6 +194,30 @@ def test_random_layouts_of_maps_sums_and_products(torch, monkeypatch, seed):
 
     shapes = [[int(sizes[axis]) for axis in order] for sizes, order in zip(logical, orders, strict=False)]
     check(torch, graph, shapes, int(rng.integers(1, 17)), "float64" if seed % 4 == 3 else "float32")
+
+
+def test_a_plain_epilogue_with_so_many_operands_that_it_takes_a_pass_of_its_own(monkeypatch):
+    monkeypatch.setattr(devices, "host_machine", lambda: Machine(16, frozenset({"neon"})))
+    rng, tape = np.random.default_rng(0), tg.Tape()
+    shapes = {"a": (300, 64), "b": (64, 17), "c": (300, 17), "d": (300, 17)}
+    inputs = {name: np.float32(rng.integers(-3, 4, shape)) for name, shape in shapes.items()}
+
+    def results(a, b, c, d):
+        y = a @ b + c
+        return {"y": y, "scaled": y * d, "both": y * d + c}
+
+    with tape.record("main"):
+        for name, result in results(*map(tape.input, shapes, shapes.values())).items():
+            tape.output(name, result)
+    data, target = data_of(tape), choose_target("cpu", 2)
+    assert make_plan(data, data.programs["main"], {}, target).steps[-1].kernel == "unpack"
+    for _, returned in replay_poisoned(tape, [Run("main", inputs, {})], target):
+        for name, expected in results(**inputs).items():
+            np.testing.assert_array_equal(returned[name], expected)
+
+
+def test_small_groups_of_one_padded_pixel(torch):
+    check(torch, lambda f, x, w: f.conv2d(x, w, None, (1, 3), 4, 1, 3), [(1, 6, 1, 1), (6, 2, 3, 3)])
 
 
 def test_a_large_product_that_ends_in_a_comparison():
