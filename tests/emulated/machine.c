@@ -242,6 +242,7 @@ void *launch(const Launch *request) {
     if (count * job->registers > room) free(registers), registers = aligned_alloc(64, (room = count * job->registers) * sizeof(Register));
     local = realloc(local, job->threads * job->local_bytes + 1);
     if (barrier_epoch > 1u << 31) barrier_epoch = 0, memset(shared_touches, 0, sizeof shared_touches);
+    barrier_epoch += 1024; /* Past the last launch's threads, which may have been more than this one's. */
     launch_epoch = ++thread_count;
     if (setjmp(failure)) return &fault;
     for (block = job->grid_x * job->grid_y; block--;) {

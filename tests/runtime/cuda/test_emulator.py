@@ -18,12 +18,11 @@ and.b32 %value, %thread, 1; setp.eq.s32 %odd, %value, 1;
 SWAP = "st.shared.u32 [%own], %thread; {} ld.shared.u32 %value, [%next]; st.global.u32 [%cell], %value;"
 
 
-def run(body, blocks=1):
+def run(body, blocks=1, threads=64):
     room = np.zeros(68, np.int32)
     cells = room[-room.ctypes.data % 16 // 4 :][:64]
-    launch(
-        Program(PROLOGUE + body + "ret; }"), (blocks, 1), 64, [cells.ctypes.data.to_bytes(8, "little")], [Region(cells)]
-    )
+    parameters = [cells.ctypes.data.to_bytes(8, "little")]
+    launch(Program(PROLOGUE + body + "ret; }"), (blocks, 1), threads, parameters, [Region(cells)])
     return list(cells)
 
 
@@ -32,6 +31,11 @@ def test_paths_part_and_rejoin(stand_in):
     detour = "@%odd bra $far; $back: shfl.sync.bfly.b32 %value, %thread, 1, 31, -1; st.global.u32 [%cell], %value; ret;"
     found = run(detour + "$far: add.s32 %thread, %thread, 100; bra $back;")
     assert found == [thread - 1 if thread % 2 else thread + 101 for thread in range(64)]
+
+
+def test_a_launch_does_not_race_with_the_wider_one_before_it(stand_in):
+    run("st.shared.u32 [%own], %thread;")
+    run("st.shared.u32 [%next], %thread;", threads=32)
 
 
 @pytest.mark.parametrize(
