@@ -97,8 +97,8 @@ class Planner(NamedTuple):
     step_cycles: Callable[[Sequence[Any]], Iterable[float]]
     # Whether it runs a composite node whole.
     has_kernel: Callable[[Composite, Target], bool] = lambda node, target: False
-    # The lengths of the rows that it has row kernels for.
-    row_lengths: range = range(0)
+    # If it has row kernels, whether one should take so many rows of such a length.
+    takes_rows: Callable[[int, int], bool] | None = None
     # Whether a node's operands are rounded beforehand, where the precision is bfloat16.
     rounds: Callable[[Node, Target], bool] = lambda node, target: False
     # Whether it keeps packed copies of weights between runs.
@@ -133,8 +133,8 @@ def passes(target: Target) -> list[tuple[str, Callable[[Graph], None]]]:
     planner = planner_of(target)
     fusion: list[tuple[str, Callable[[Graph], None]]] = [("fusion", fuse), ("dead code elimination", drop_dead_code)]
     rounding = "rounding", partial(round_operands, rounds=lambda node: planner.rounds(node, target))
-    if planner.row_lengths:
-        fusion.append(("row fusion", partial(fuse_rows, lengths=planner.row_lengths)))
+    if planner.takes_rows:
+        fusion.append(("row fusion", partial(fuse_rows, takes=planner.takes_rows)))
     smallest = planner.smallest_in_place if target.keeps_copies else 0
     alias = partial(choose_aliases, borrows_inputs=planner.borrows_inputs, packs_weights=_packs(target))
     return [

@@ -18,17 +18,19 @@ from tapegraph.runtime.graph import Graph
 _KERNELS = frozenset(("map", "reduce", "rows"))
 
 
-def fuse_rows(graph: Graph, lengths: range) -> None:
-    """For rows of these lengths."""
+def fuse_rows(graph: Graph, takes: Callable[[int, int], bool]) -> None:
+    """``takes`` says whether the back end wants a kernel for so many rows of such a length."""
     if any(node.kernel == "reduce" for node in graph.nodes):
-        absorb_producers(graph, _may_merge, partial(_merged, lengths))
+        absorb_producers(graph, _may_merge, partial(_merged, takes))
 
 
 def _may_merge(producer: Compute, consumer: Compute) -> bool:
     return {producer.kernel, consumer.kernel} <= _KERNELS and not (producer.element_wise and consumer.element_wise)
 
 
-def _merged(lengths: range, producer: Compute, consumer: Compute, needed: Callable[[Buffer], bool]) -> Compute | None:
+def _merged(
+    takes: Callable[[int, int], bool], producer: Compute, consumer: Compute, needed: Callable[[Buffer], bool]
+) -> Compute | None:
     first, second = _as_map(producer), _as_map(consumer)
     if first is None or second is None or math.prod(first.shape) != math.prod(second.shape):
         return None
@@ -37,8 +39,8 @@ def _merged(lengths: range, producer: Compute, consumer: Compute, needed: Callab
         return None
     output, read = links[0]
     reducing = [each for each, node in ((first, producer), (second, consumer)) if not node.element_wise]
-    length = reducing[0].shape[-1]
-    if length not in lengths or not all(map(_has_contiguous_rows, reducing)):
+    *across, length = reducing[0].shape
+    if not takes(math.prod(across), length) or not all(map(_has_contiguous_rows, reducing)):
         return None
     # Re-indexing keeps the consumer's rows only if the link runs along those of both in the same way.
     if len(reducing) == 2 and (second.shape[-1], read.strides[-1]) != (length, output.strides[-1]):

@@ -88,7 +88,7 @@ PLANNER = Planner(
     select_steps,
     step_cycles,
     has_kernel,
-    ROW_LENGTHS,
+    lambda rows, length: length in ROW_LENGTHS,
     rounds,
     packs_weights=True,
     borrows_inputs=True,

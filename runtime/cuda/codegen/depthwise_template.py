@@ -9,6 +9,7 @@ from typing import Any
 from numpy import int32, uint32
 
 from tapegraph.runtime.cuda.codegen.intrinsics import (
+    Integer,
     Pointer,
     Vec4,
     advance,
@@ -23,7 +24,7 @@ from tapegraph.runtime.cuda.specs import STRIP, THREADS, VEC4
 
 
 @inline
-def _load_channels(operand: Any, offset: int) -> Vec4:
+def _load_channels(operand: Any, offset: Integer) -> Vec4:
     """A vec4 that the last channel cuts short repeats that channel."""
     source, step, is_vector, last = operand
     at = int32(offset)
@@ -44,7 +45,7 @@ def make_depthwise(element: Any) -> Callable[..., None]:
     nothing = (element(0),) * VEC4
 
     @inline
-    def push(window: Pointer, operand: Any, row_at: int, column_step: int, column: int, width: int) -> None:
+    def push(window: Pointer, operand: Any, row_at: Integer, column_step: int, column: Integer, width: int) -> None:
         """Slide the window on to this column, which may lie in the padding."""
         _move_down(window)
         vec4 = _load_channels(operand, row_at + column * column_step) if uint32(column) < uint32(width) else nothing

@@ -17,6 +17,7 @@ from numba.cuda import types as types
 from numba.cuda.extending import intrinsic as numba_intrinsic
 
 # Inside a kernel these are Numba's types, which mypy cannot follow.
+Integer: TypeAlias = Any
 Pointer: TypeAlias = Any
 Vec4: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -1,7 +1,7 @@
 """Generates the PTX of a row-wise formula: its passes along a row, and the shuffles between them.
 
-A pass computes the arguments of those row terms that it can, and the row's threads then combine their parts, so that each
-has the total. Terms that are the same all along the row are computed once, between the passes.
+A pass computes the arguments of those row terms that it can, and the row's threads then combine their parts, so that
+each has the total. Terms that are the same all along the row are computed once, between the passes.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -7,6 +7,7 @@ their first order.
 from numpy import int32, int64, uint32
 
 from tapegraph.runtime.cuda.codegen.intrinsics import (
+    Integer,
     Pointer,
     combine,
     cuda,
@@ -25,7 +26,7 @@ _LOADED_AT_ONCE = 8
 
 
 @inline
-def _first_from(keys: Pointer, start: int, end: int, key: int) -> int:
+def _first_from(keys: Pointer, start: int, end: Integer, key: int) -> int:
     """Where in ``keys[start:end]``, which are sorted, the first that is at least ``key`` lies."""
     low, high = int64(start), int64(end)
     while low < high:

@@ -7,7 +7,7 @@ into launches. Nothing here imports the driver or a compiler, so a plan for CUDA
 from tapegraph.opcodes.limits import GPU_BYTES
 from tapegraph.runtime.cuda.planning.batching import table_bytes
 from tapegraph.runtime.cuda.planning.pairs import pair_reductions
-from tapegraph.runtime.cuda.planning.rows import ROW_LENGTHS
+from tapegraph.runtime.cuda.planning.rows import takes_rows
 from tapegraph.runtime.cuda.planning.scheduling import schedule
 from tapegraph.runtime.cuda.planning.selection import select_steps
 from tapegraph.runtime.cuda.planning.steps import LAUNCH_CYCLES, reserved_buffers, step_cycles
@@ -17,7 +17,7 @@ from tapegraph.runtime.plan import Planner
 PLANNER = Planner(
     select_steps,
     step_cycles,
-    row_lengths=ROW_LENGTHS,
+    takes_rows=takes_rows,
     packs_weights=True,
     largest_buffer=GPU_BYTES,
     argument_bytes=table_bytes,

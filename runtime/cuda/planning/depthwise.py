@@ -65,8 +65,10 @@ def depthwise_launches(core: Convolve, product: Contraction) -> list[Launch]:
         KernelTemplate("depthwise", a.dtype),
         (ceil_div(require_indexable(threads), THREADS), 1),
         (
-            *(a.buffer, *_channel_access(a, group), core.a.strides[-1], *(bound.limit for bound in product.bounds)),
-            *(b.buffer, *_channel_access(b, group), b.strides[slide]),
+            a.buffer,
+            *(*_channel_access(a, group), core.a.strides[-1], *(bound.limit for bound in product.bounds)),
+            b.buffer,
+            *(*_channel_access(b, group), b.strides[slide]),
             *(threads, channels, strips, rows, depth, span),
             *(results, taps, stride, dilation, spacing, phases, step),
         ),

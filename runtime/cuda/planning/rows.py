@@ -7,8 +7,15 @@ from tapegraph.runtime.cuda.planning.arguments import by_stride, formula_argumen
 from tapegraph.runtime.cuda.planning.steps import Launch
 from tapegraph.runtime.cuda.specs import THREADS, VEC4, KernelTemplate
 
-# Longer rows are few, and one block for each would leave the GPU idle. Reductions split them among many blocks.
-ROW_LENGTHS = range(2, 2**16 + 1)
+# Up to this length, a block's pass along a row takes no longer than the two launches of a split reduction.
+SHORT_ROW = 8 * THREADS * VEC4
+# About a block for each multiprocessor of the largest GPUs.
+MANY_ROWS = 128
+
+
+def takes_rows(rows: int, length: int) -> bool:
+    """A few long rows would leave the GPU idle. They stay reductions, which split each among many blocks."""
+    return length > 1 and (length <= SHORT_ROW or rows >= MANY_ROWS)
 
 
 def row_launch(source: Map, commands: tuple[int, ...]) -> Launch:

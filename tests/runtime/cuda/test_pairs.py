@@ -83,11 +83,11 @@ def test_deviations_from_anything_but_the_mean_are_not_taken_for_moments(cuda, c
     tape, x = tg.Tape(), np.random.default_rng(0).standard_normal((6, 6), np.float32)
     with tape.record("main"):
         given = tape.input("x", x.shape)
-        deviation = given - centre(given.sum(1, keepdim=True))
-        tape.output("y", (deviation * deviation).sum(1))
+        deviation = given - centre(given.sum(0, keepdim=True))
+        tape.output("y", (deviation * deviation).sum(0))
     with tg.Session(tape, cuda) as session:
         found = session.run("main", {"x": x})["y"]
-    assert relative_error(found, ((x - centre(x.sum(1, np.float64, keepdims=True))) ** 2).sum(1)) < 1e-6
+    assert relative_error(found, ((x - centre(x.sum(0, np.float64, keepdims=True))) ** 2).sum(0)) < 1e-6
 
 
 def test_a_batch_norm_s_gradient_takes_one_pass_for_its_sums_and_one_for_the_result():

@@ -5,10 +5,11 @@ import pytest
 
 import tapegraph as tg
 from tests.runtime.cpu.test_rows import FUNCTIONS, run, softmax
+from tests.runtime.cuda.test_launches import launches_with, plan_of
 from tests.support import relative_error
 
 # Part of a warp, a warp, some warps and a block for each row, and then rows that outgrow the registers.
-SHAPES = [(2, 2), (9, 9), (21, 128), (77, 301), (3, 1024), (3, 1025), (2, 50_257)]
+SHAPES = [(2, 2), (9, 9), (21, 128), (77, 301), (3, 1024), (3, 1025), (2, 8191)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -22,6 +23,32 @@ def test_every_way_of_sharing_a_row(cuda, name, shape):
     assert relative_error(result, value(exact)) < 1e-6
     if shape[1] > 2:  # The norm of two numbers is all but constant, and its gradient is rounding.
         assert relative_error(run(function, x, True, cuda)[1], gradient(exact, exact[::-1])) < 2e-6
+
+
+def softmaxes(*shapes):
+    tape = tg.Tape()
+    with tape.record("main"):
+        for number, shape in enumerate(shapes):
+            tape.output(f"y{number}", tg.softmax(tape.input(f"x{number}", shape), -1))
+    return tape
+
+
+def test_a_few_long_rows_are_split_among_many_blocks(cuda):
+    passes = [step for step in plan_of(softmaxes((2, 2**17))).steps if any(each.count == 2**18 for each in step.reads)]
+    assert min(step.blocks for step in passes) >= 32
+    assert [step.kernel for step in plan_of(softmaxes((500, 2**17))).steps] == ["rows"]
+    x = np.random.default_rng(0).standard_normal((2, 50_257)).astype(np.float32)
+    assert relative_error(run(FUNCTIONS["softmax"][0], x, device=cuda)[1], softmax(x.astype(np.float64))) < 1e-6
+
+
+def test_rows_of_different_lengths_share_a_launch(cuda):
+    shapes, rng = [(70, 9), (5, 301), (3, 1024), (2, 1500), (3, 2500)], np.random.default_rng(0)
+    tape, inputs = softmaxes(*shapes), [rng.standard_normal(shape, np.float32) for shape in shapes]
+    assert sorted(map(len, launches_with(plan_of(tape), "rows"))) == [2, 3]
+    with tg.Session(tape, cuda) as session:
+        found = session.run("main", {f"x{number}": x for number, x in enumerate(inputs)})
+    for number, x in enumerate(inputs):
+        assert relative_error(found[f"y{number}"], softmax(x.astype(np.float64))) < 1e-6
 
 
 @pytest.mark.parametrize("length", [37, 150, 1030])
