@@ -16,7 +16,7 @@ from tapegraph.self_test.versions import versions
 # Conformance cases are too small to reach the large tiles, tensor cores, two-pass sums or a library. These tests do.
 KERNEL_TESTS = ["test_products.py", "test_reductions.py", "test_formulas.py", "test_cublas.py", "test_cudnn.py"]
 KERNEL_TESTS += ["test_launches.py", "test_pairs.py", "test_scatters.py", "test_depthwise.py", "test_rows.py"]
-KERNEL_TESTS += ["test_bfloat16.py"]
+KERNEL_TESTS += ["test_bfloat16.py", "test_attention.py"]
 # Nor do they queue runs or use threads.
 KERNEL_TESTS += ["test_pipelining.py", "test_sessions.py"]
 TINY_KERNEL_TESTS = ["test_products.py::test_a_contraction_over_scattered_axes"]

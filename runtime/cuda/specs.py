@@ -71,6 +71,9 @@ LARGE_TILE = Tile(128, 64, 16)
 # Two terms share a cell, so the large tile's steps are twice as deep in the same shared memory.
 SMALL_BFLOAT16_TILE = Tile(32, 32, 32, Rounding.BFLOAT16)
 LARGE_BFLOAT16_TILE = Tile(128, 64, 32, Rounding.BFLOAT16)
+# Of attention's scores. The operands and the weights of each take 43 KiB of shared memory.
+ATTENTION_TILE = Tile(64, 32, 64)
+ATTENTION_GRADIENT_TILE = Tile(32, 32, 64)
 
 
 class KernelTemplate(NamedTuple):

@@ -12,6 +12,7 @@ import numpy as np
 from tapegraph.opcodes.dtypes import Array
 from tapegraph.opcodes.tape_data import TapeData
 from tapegraph.ops.activations import gelu, softmax, softplus, tanh
+from tapegraph.ops.attention import scaled_dot_product_attention
 from tapegraph.ops.functions import cos, log, sin, sqrt
 from tapegraph.ops.lookups import embedding
 from tapegraph.ops.losses import cross_entropy
@@ -127,6 +128,14 @@ def _batch_norm(make: Operands) -> list[Tensor]:
     return [result, make.gradient(result, x)]
 
 
+def _attention(features: int, is_causal: bool, make: Operands) -> list[Tensor]:
+    query, key, value = (make.parameter(1, 2, length, features) for length in (70, 45, 45))
+    result = scaled_dot_product_attention(query, key, value, is_causal=is_causal)
+    query_gradient = make.gradient(result, query)
+    assert key.grad is not None and value.grad is not None
+    return [result, query_gradient, key.grad, value.grad]
+
+
 def _library_passes(make: Operands) -> list[Tensor]:
     """Just large enough for cuDNN, with every setting that it is told of."""
     image, weight = make.parameter(2, 256, 16, 32), make.parameter(256, 128, 3, 3)
@@ -175,6 +184,8 @@ TRIALS = (
     Trial("long reduction", lambda make: [make.input(3, 70_000).sum(1)]),
     Trial("batch norm", _batch_norm),
     Trial("long rows", partial(_rows, (2500,))),
+    Trial("causal attention", partial(_attention, 20, True)),
+    Trial("attention with wide heads", partial(_attention, 72, False)),
     Trial("long product", partial(_product, 9, 20_000, 40)),
     Trial("sorted scatter", partial(_embedding_gradient, 200, 2500)),
     Trial("scatter in place", _replaced_rows),

@@ -285,5 +285,12 @@ class Vec4Code:
             code.emit(f"@!{vector} " + template.format(kind=f".{kind}", address=address, value=value))
 
 
+class HotVec4Code(Vec4Code):
+    """For a kernel that is bound by arithmetic, where a loop over the vec4 would cost as much as an exponential."""
+
+    def _unrolls(self, work: Sequence[str]) -> bool:
+        return len(work) <= MAX_UNROLLED_TERMS
+
+
 def _memory_kind(dtype: DType) -> str:
     return "u8" if dtype == BOOL else KINDS[dtype]

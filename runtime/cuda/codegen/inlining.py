@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain
 
 from tapegraph.opcodes.dtypes import DType
-from tapegraph.runtime.cuda.codegen.formula_code import Scope, SlotCode, Vec4Code
+from tapegraph.runtime.cuda.codegen.formula_code import HotVec4Code, Scope, SlotCode, Vec4Code
 from tapegraph.runtime.cuda.codegen.operations import KINDS, LIBRARY, immediate
 from tapegraph.runtime.cuda.codegen.row_code import RowCode, RowPlace
 from tapegraph.runtime.cuda.codegen.totals import merged
@@ -87,7 +87,7 @@ class _Placeholders:
         self.locate(code, [f"%item{cursor}" for cursor in range(code.slot.cursors)], index)
 
     def evaluate(self, code: SlotCode, outputs: Sequence[str], index: str) -> None:
-        cursors = [code.value("s32", "mov.s32", f"%item{cursor}") for cursor in range(code.slot.cursors)]
+        cursors = self._item(code)
         code.walk(1, index, cursors)
         self.identity(code, outputs)
         code.skip_outside_bounds(cursors, "$outside")
@@ -95,6 +95,19 @@ class _Placeholders:
         for cell, (output, value) in enumerate(zip(outputs, chain(*vec4.evaluate()), strict=True)):
             code.emit(f"@{vec4.exists(cell % VEC4)} mov.{KINDS[self._dtype]} {output}, {value};")
         code.emit("$outside:")
+
+    def score(self, code: SlotCode, outputs: Sequence[str], exists: str, row: str, index: str, *core: str) -> None:
+        kind, results = KINDS[self._dtype], [code.register(KINDS[self._dtype]) for _ in outputs]
+        self.identity(code, results[:VEC4])
+        code.move(kind, results[VEC4:], [immediate(0, self._dtype)] * VEC4)
+        with code.only_if(code.value("pred", "setp.ne.s32", exists, 0)):
+            cursors = self._item(code)
+            code.walk(1, row, cursors)
+            code.walk(2, index, cursors)
+            vec4 = HotVec4Code(code, cursors)
+            for number, (result, value) in enumerate(zip(results, chain(*vec4.evaluate(core)), strict=True)):
+                code.emit(f"@{vec4.exists(number % VEC4)} mov.{kind} {result}, {value};")
+        code.move(kind, outputs, results)
 
     def apply_epilogue(self, code: SlotCode, _: Sequence[str], index: str, *core: str) -> None:
         cursors = code.starts()
@@ -123,6 +136,10 @@ class _Placeholders:
         halves = [merged(code, self._kernel, totals[lane::VEC4], totals[lane + 1 :: VEC4]) for lane in (0, 2)]
         whole = merged(code, self._kernel, *halves)
         code.move(KINDS[self._dtype], outputs, [total for total in whole for _ in range(VEC4)])
+
+    def _item(self, code: SlotCode) -> list[str]:
+        """A copy of the cursors that ``select_item`` left."""
+        return [code.value("s32", "mov.s32", f"%item{cursor}") for cursor in range(code.slot.cursors)]
 
     @property
     def _dtype(self) -> DType:

@@ -101,6 +101,15 @@ def evaluate(_: Any, like: Any, index: Any) -> Any:
 
 
 @_intrinsic
+def score(_: Any, exists: Any, row: Any, index: Any, first: Any, second: Any) -> Any:
+    """The first slot's two results from two vec4s, at these indices of its second and third walk, as eight values.
+
+    Missing cells get the identity in the first result, and zero in the second.
+    """
+    return _placeholder("score", 0, types.UniTuple(first.dtype, 8), [], *[types.int32] * 3, first, second)
+
+
+@_intrinsic
 def apply_epilogue(_: Any, slot: Any, index: Any, core: Any) -> Any:
     """Apply the slot's formula to a vec4 of the core's results, and store what it gives."""
     return _placeholder("apply_epilogue", slot, types.void, [slot], types.int32, core)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tapegraph.opcodes.dtypes import FLOAT32, DType
 from tapegraph.runtime.cuda.codegen import scatter_templates, templates
+from tapegraph.runtime.cuda.codegen.attention_template import make_attention, make_attention_gradient
 from tapegraph.runtime.cuda.codegen.depthwise_template import make_depthwise
 from tapegraph.runtime.cuda.codegen.intrinsics import cuda, types
 from tapegraph.runtime.cuda.codegen.operations import library_name
@@ -17,7 +18,7 @@ def template_ptx(template: KernelTemplate) -> str:
     """PTX for the oldest GPU that can run the template. The assembler then targets the one at hand."""
     element = None if template.dtype is None else getattr(types, template.dtype.name)
     function = _function(template, element)
-    special = {"indices": types.CPointer(types.int64)}
+    special = dict.fromkeys(("indices", "reach"), types.CPointer(types.int64))
     signature = tuple(
         special.get(name) or (types.int32 if parameter.annotation is int else types.CPointer(element))
         for name, parameter in inspect.signature(function).parameters.items()
@@ -28,6 +29,10 @@ def template_ptx(template: KernelTemplate) -> str:
 
 
 def _function(template: KernelTemplate, element: Any) -> Callable[..., None]:
+    if template.name == "attention":
+        return make_attention()
+    if template.name == "attention_gradient":
+        return make_attention_gradient()
     if template.tile is not None:
         return make_product(template.tile, element)
     if template.name == "depthwise":

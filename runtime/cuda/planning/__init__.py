@@ -5,6 +5,7 @@ into launches. Nothing here imports the driver or a compiler, so a plan for CUDA
 """
 
 from tapegraph.opcodes.limits import GPU_BYTES
+from tapegraph.runtime.cuda.planning.attention import has_kernel
 from tapegraph.runtime.cuda.planning.batching import table_bytes
 from tapegraph.runtime.cuda.planning.pairs import pair_reductions
 from tapegraph.runtime.cuda.planning.rows import takes_rows
@@ -17,6 +18,7 @@ from tapegraph.runtime.plan import Planner
 PLANNER = Planner(
     select_steps,
     step_cycles,
+    has_kernel=has_kernel,
     takes_rows=takes_rows,
     packs_weights=True,
     largest_buffer=GPU_BYTES,

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from tapegraph.opcodes.primitives.attention import Attention, AttentionGradient
 from tapegraph.opcodes.primitives.formula import Map, storing
 from tapegraph.opcodes.primitives.nodes import Compute, Contract, Convolve, ConvPass, Node, Reduce, Scatter
 from tapegraph.opcodes.primitives.view import Buffer, allocate
 from tapegraph.runtime.cuda.planning.arguments import require_indexable
+from tapegraph.runtime.cuda.planning.attention import attention_launches, gradient_launches
 from tapegraph.runtime.cuda.planning.cudnn import cudnn_steps
 from tapegraph.runtime.cuda.planning.depthwise import depthwise_launches, is_depthwise
 from tapegraph.runtime.cuda.planning.products import Contraction, product_steps
@@ -46,6 +48,10 @@ def _steps(node: Node, copies: dict[Buffer, Copy], rounding: Rounding) -> Iterab
     match node:
         case Scatter():
             return scatter_launches(node)
+        case Attention():
+            return attention_launches(node)
+        case AttentionGradient():
+            return gradient_launches(node)
         case Compute(Reduce() as core):
             return reduce_launches(core, node.map, node.commands)
         case Compute(Contract(a, b)):

@@ -51,11 +51,19 @@ def members(kernel):
 
 
 @cache
+def tried_kernels():
+    tried = [
+        kernels_of(tape_of(trial.make()[0]), allow_tf32=trial.allow_tf32, precision=trial.precision) for trial in TRIALS
+    ]
+    return {COPY}.union(*tried)
+
+
+@cache
 def all_kernels():
     of_cases = [kernels_of(case.make(dtype)[0], 3) for case in FIXED_CASES for dtype in TOLERANCE]
     of_models = [kernels_of(record(work), work.batch, allow_tf32=tf32) for work in MODELS for tf32 in (False, True)]
     of_models.append(kernels_of(record(MODELS[2]), MODELS[2].batch, precision="bfloat16"))
-    return {COPY}.union(*of_cases, *of_models)
+    return tried_kernels().union(*of_cases, *of_models)
 
 
 def faults(kernel, module):
@@ -75,16 +83,30 @@ def faults(kernel, module):
     return [fault for fault, found in checks.items() if found]
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
-def test_every_kernel_assembles_with_no_float64_wide_division_or_spills(capability):
+def faults_on(capability, kernels):
     found = {}
-    for kernel in all_kernels():
+    for kernel in kernels:
         image = np.frombuffer(compiler.cubin(kernel, capability), np.uint8)
         module = read_cubin(image.ctypes.data)
-        assert module.architecture == 10 * capability[0]
+        assert module.architecture == 10 * capability[0] + capability[1]
         found.update(dict.fromkeys(faults(kernel, module), kernel))
-    assert found == {}
-    assert {kernel.template.name for kernel in all_kernels()} == {"copy", "map", "reduce", "scatter", "product"}
+    return found
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
+def test_every_kernel_assembles_with_no_float64_wide_division_or_spills(capability):
+    assert faults_on(capability, all_kernels()) == {}
+    names = "copy map rows long_rows reduce sums moments scatter sort_runs merge_runs product depthwise attention"
+    assert {kernel.template.name for kernel in all_kernels()} == {*names.split(), "attention_gradient"}
+
+
+def test_so_does_the_longest_formula_of_each_template_for_the_oldest_gpu():
+    def terms(kernel):
+        return sum(len(slot.formula.terms) for member in members(kernel) for slot in member.slots), repr(kernel)
+
+    longest = {kernel.template: kernel for kernel in sorted(all_kernels(), key=terms)}
+    served = [kernel for template, kernel in longest.items() if not (template.tile and template.tile.rounding)]
+    assert faults_on((7, 5), served) == {}
 
 
 def test_a_product_s_loop_holds_at_least_four_levels_of_its_sums():
@@ -173,7 +195,4 @@ def test_every_template_and_tile_has_a_trial():
     def templates(kernels):
         return {(kernel.template.name, kernel.template.tile) for kernel in kernels}
 
-    tried = [
-        kernels_of(tape_of(trial.make()[0]), allow_tf32=trial.allow_tf32, precision=trial.precision) for trial in TRIALS
-    ]
-    assert templates(all_kernels()) == templates({COPY}.union(*tried))
+    assert templates(all_kernels()) == templates(tried_kernels())
