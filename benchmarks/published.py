@@ -59,12 +59,13 @@ def _language_model(name):
 
 def module_of(work):
     """The same in every process. Running statistics fit the weights, so that activations keep an ordinary size."""
-    import timm
     import torch
 
     torch.manual_seed(0)
     if work.model in TEXTS:
         return _language_model(work.model).train(work.optimizer is not None)
+    import timm
+
     module = timm.create_model(work.model)
     for layer in module.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
+from benchmarks import published
 from benchmarks.contenders import Work, record
+from examples import char_transformer
 from tapegraph.runtime.cuda.planning import scheduling
+from tapegraph.runtime.cuda.probe import has_cudnn
 from tapegraph.runtime.devices import Target
 from tapegraph.runtime.plan import make_plan
 from tapegraph.tape import data_of
@@ -27,11 +30,28 @@ def launches_with(plan, kernel):
     return [group for group in plan.launches if any(plan.steps[position].kernel == kernel for position in group)]
 
 
+def launches(tape, program, batch, allow_cudnn=False):
+    """As the cost report shows them, which must be as the plan has them."""
+    data, target = data_of(tape), Target("cuda", allow_cudnn=allow_cudnn and has_cudnn())
+    report = tg.cost(tape, program, batch=batch, device="cuda", allow_cudnn=allow_cudnn).to_dict()
+    assert report["kernels"] == len(make_plan(data, data.programs[program], {"batch": batch}, target).launches)
+    return report["kernels"]
+
+
+@pytest.mark.parametrize("allow_cudnn", [False, True], ids=["own kernels", "cuDNN"])
 @pytest.mark.parametrize("work", BUDGETS, ids=str)
-def test_a_step_keeps_to_its_budget_and_the_report_shows_the_count(work):
-    tape = record(work)
-    reported = tg.cost(tape, "step", batch=work.batch, device="cuda").to_dict()["kernels"]
-    assert reported == len(plan_of(tape, work.batch).launches) <= BUDGETS[work]
+def test_a_step_keeps_to_its_budget(work, allow_cudnn):
+    assert launches(record(work), "step", work.batch, allow_cudnn) <= BUDGETS[work]
+
+
+def test_the_character_transformer_keeps_to_its_budget():
+    model = char_transformer.CharTransformer(characters=100, context=64, width=96, layers=2)
+    assert launches(char_transformer.record(model, 64, 0), "train", 16) <= 80
+
+
+def test_gpt_2_keeps_to_its_budget(torch):
+    pytest.importorskip("transformers")
+    assert launches(published.record(published.Published("GPT-2", 4, "Adam")), "step", 4) <= 170
 
 
 def test_training_packs_all_weights_in_one_launch_and_joins_the_sums_of_their_gradients():
