@@ -25,6 +25,8 @@ THREADS = 256
 PRODUCT_THREADS = 128
 # Blocks of a product that share a multiprocessor, so that one computes while another waits.
 PRODUCT_BLOCKS = 3
+# Attention's forward pass would spill with as many.
+ATTENTION_BLOCKS = 2
 # The running totals that each template of a reduction keeps for a result. Those of "moments" are the sum, the sum of
 # squared deviations from the mean, the count, and the mean less any one number.
 TOTALS = {"reduce": 1, "sums": 2, "moments": 4}
@@ -90,6 +92,8 @@ class KernelTemplate(NamedTuple):
     @property
     def resident_blocks(self) -> int:
         """The blocks that must fit on a multiprocessor together, which limits a thread's registers."""
+        if self.name == "attention":
+            return ATTENTION_BLOCKS
         return PRODUCT_BLOCKS if self.tile else 1
 
     @property

@@ -132,7 +132,8 @@ def _attention(features: int, is_causal: bool, make: Operands) -> list[Tensor]:
     query, key, value = (make.parameter(1, 2, length, features) for length in (70, 45, 45))
     result = scaled_dot_product_attention(query, key, value, is_causal=is_causal)
     query_gradient = make.gradient(result, query)
-    assert key.grad is not None and value.grad is not None
+    assert key.grad is not None
+    assert value.grad is not None
     return [result, query_gradient, key.grad, value.grad]
 
 

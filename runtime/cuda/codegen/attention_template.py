@@ -78,20 +78,24 @@ def _make_products(height: int) -> tuple[Callable[..., None], ...]:
             feature = int32(feature + VEC4)
 
     @inline
+    def mix_half(sums: Pointer, weights: Pointer, other: Pointer, features: int, half: int) -> None:
+        level = int32(0 if half * WARP < features else OTHERS)
+        while level < OTHERS:
+            at = (level >> 2) * PITCH + half * WARP + (cuda.threadIdx.x & 7) * VEC4
+            b, c = load_vec4(other, at), load_vec4(other, at + 8 * PITCH)
+            d, e = load_vec4(other, at + 16 * PITCH), load_vec4(other, at + 24 * PITCH)
+            for i in range(height):
+                a, cell = load_vec4(weights, ((cuda.threadIdx.x >> 3) + 16 * i) * WEIGHT_PITCH + level), 2 * i + half
+                for j in range(VEC4):
+                    sums[cell, j] = sums[cell, j] + a[0] * b[j] + a[1] * c[j] + a[2] * d[j] + a[3] * e[j]
+            level = int32(level + VEC4)
+
+    @inline
     def mix(sums: Pointer, weights: Pointer, other: Pointer, features: int) -> None:
         """``sums += weights @ other``. A narrow head skips the second half of the features."""
-        for half in range(2):
-            level = int32(0 if half * WARP < features else OTHERS)
-            while level < OTHERS:
-                at = (level >> 2) * PITCH + half * WARP + (cuda.threadIdx.x & 7) * VEC4
-                b, c = load_vec4(other, at), load_vec4(other, at + 8 * PITCH)
-                d, e = load_vec4(other, at + 16 * PITCH), load_vec4(other, at + 24 * PITCH)
-                for i in range(height):
-                    a = load_vec4(weights, ((cuda.threadIdx.x >> 3) + 16 * i) * WEIGHT_PITCH + level)
-                    cell = 2 * i + half
-                    for j in range(VEC4):
-                        sums[cell, j] = sums[cell, j] + a[0] * b[j] + a[1] * c[j] + a[2] * d[j] + a[3] * e[j]
-                level = int32(level + VEC4)
+        # The compiler would not unroll a loop over the two, and so could not keep the sums in registers.
+        mix_half(sums, weights, other, features, 0)
+        mix_half(sums, weights, other, features, 1)
 
     return clear, multiply, mix
 

@@ -165,7 +165,7 @@ class Vec4Code:
 
         # Registers cannot be indexed, so each iteration takes lane 0 and shifts the others down.
         kinds = [_stored_kind(terms[index].dtype) for index in wanted]
-        results = [[code.register(kind) for _ in range(VEC4)] for kind in kinds]
+        results = [self._blank(kind) for kind in kinds]
 
         def iteration() -> None:
             for kind, vec4, value in zip(kinds, results, lane(0), strict=True):
@@ -197,6 +197,9 @@ class Vec4Code:
     def _unrolls(self, work: Sequence[str]) -> bool:
         return len(work) <= MAX_UNROLLED_TERMS and not set(work) & {*LIBRARY, "div", "sqrt", "quotient"}
 
+    def _blank(self, kind: str) -> list[str]:
+        return [self._code.register(kind) for _ in range(VEC4)]
+
     def _needed(self, wanted: Sequence[int], held: Container[int]) -> list[int]:
         """The wanted terms in order, with all that they take back to the held ones, but for the scalars."""
         needed = set(wanted)
@@ -216,7 +219,7 @@ class Vec4Code:
         """A leaf's four registers, if it differs between lanes. For a gather they hold its origins."""
         kind = self._vec4_kind(term)
         if term.operation == "load":
-            vec4 = [self._code.register(kind) for _ in range(VEC4)]
+            vec4 = self._blank(kind)
             self._access(term.slot, term.dtype, vec4, "ld.global{kind} {value}, [{address}];")
             return vec4
         if term.operation in ("iota", "gather"):
@@ -290,6 +293,10 @@ class HotVec4Code(Vec4Code):
 
     def _unrolls(self, work: Sequence[str]) -> bool:
         return len(work) <= MAX_UNROLLED_TERMS
+
+    def _blank(self, kind: str) -> list[str]:
+        """Zeros: a register that is only set under predicates would stay alive all through the kernel's loop."""
+        return [self._code.value(kind, f"mov.b{kind[1:]}", 0) for _ in range(VEC4)]
 
 
 def _memory_kind(dtype: DType) -> str:
