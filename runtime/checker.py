@@ -14,7 +14,7 @@ from tapegraph.runtime.graph import Graph
 def check_graph(graph: Graph) -> None:
     """Buffers are written before they are read, views stay inside their buffers, and types and shapes agree.
 
-    A buffer may have several writers, each for a part of it, but none may come after its first reader.
+    A buffer may have several writers, whose parts may overlap, but none may come after its first reader.
     """
     written = Counter({view.buffer: view.count for view in graph.inputs.values()})
     read: set[Buffer] = set()

@@ -10,12 +10,13 @@ A step that moves keeps its buffers alive for longer. It stays if that would rai
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from tapegraph.opcodes.primitives.nodes import Compute, Node
 from tapegraph.opcodes.primitives.view import Buffer, PersistentBuffer
 from tapegraph.runtime.cuda.planning.steps import Launch, Step
 from tapegraph.runtime.cuda.specs import Kernel
@@ -58,7 +59,8 @@ class _Group:
 
 def schedule(steps: Sequence[Step], graph: Graph, target: Target) -> list[list[int]]:
     """The positions of the steps, a list for each launch, in an order that gives the same results."""
-    groups = [_alone(position, step, graph.owners) for position, step in enumerate(steps)]
+    overwritten = _overwritten(graph.nodes)
+    groups = [_alone(position, step, graph.owners, overwritten) for position, step in enumerate(steps)]
     inputs, returned = (
         {graph.owners.get(buffer, buffer) for buffer in buffers}
         for buffers in ([view.buffer for view in graph.inputs.values()], graph.returned)
@@ -74,7 +76,24 @@ def schedule(steps: Sequence[Step], graph: Graph, target: Target) -> list[list[i
     return [sorted(group.positions) for group in groups]
 
 
-def _alone(position: int, step: Step, owners: Mapping[Buffer, Buffer]) -> _Group:
+def _overwritten(nodes: Sequence[Node]) -> set[Buffer]:
+    """The buffers whose writers do not have a part each, as when one fills in zeros and the next stores a slice."""
+    writers = defaultdict(list)
+    for node in nodes:
+        for buffer in dict.fromkeys(node.writes):
+            writers[buffer].append(node)
+
+    def cells(node: Node, buffer: Buffer) -> int:
+        if not isinstance(node, Compute):
+            return buffer.count
+        return sum(view.distinct for view in node.map.outputs if view.buffer is buffer)
+
+    # Every cell is written, so the parts are disjoint if they add up to the whole.
+    shared = (buffer for buffer, own in writers.items() if len(own) > 1)
+    return {buffer for buffer in shared if sum(cells(node, buffer) for node in writers[buffer]) != buffer.count}
+
+
+def _alone(position: int, step: Step, owners: Mapping[Buffer, Buffer], overwritten: Container[Buffer]) -> _Group:
     group = _Group([position], [], False, {})
     if isinstance(step, Launch) and step.template.joins:
         group.kernels.append(step.code)
@@ -82,8 +101,7 @@ def _alone(position: int, step: Step, owners: Mapping[Buffer, Buffer]) -> _Group
     for buffer in step.reads:
         group.use(owners.get(buffer, buffer), _READ)
     for buffer in step.writes:
-        # Writers of one buffer have a part each. The exception is a scatter that overwrites, and that joins nothing.
-        group.use(owners.get(buffer, buffer), buffer if group.kernels else object())
+        group.use(owners.get(buffer, buffer), buffer if group.kernels and buffer not in overwritten else object())
     return group
 
 
