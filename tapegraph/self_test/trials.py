@@ -169,14 +169,16 @@ SELF_TEST = (
     Trial("copy", lambda make: [make.input(1001), make.input(70_000)]),
     Trial("element-wise map", _formulas),
     Trial("random numbers", lambda make: [dropout(make.input(500), 0.5)]),
-    Trial("reduction", _sums),
-    Trial("row-wise map", partial(_rows, (10, 301))),
+    Trial("reduction", lambda make: [make.input(37, 300).sum(1)]),
+    Trial("row-wise map", partial(_rows, (301,))),
     Trial("scatter", partial(_embedding_gradient, 11, 40)),
     Trial("matrix product", partial(_product, 35, 50, 40)),
     Trial("convolution", _convolution),
     Trial("transposed convolution", _transposed_convolution),
     Trial("convolution's weight gradient", _weight_gradient),
     Trial("maps joined in an update", _updates),
+    Trial("joined reductions", _sums),
+    Trial("joined rows", partial(_rows, (10, 301))),
     Trial("training step", _training_step),
 )
 

@@ -68,7 +68,9 @@ class Context:
 
 def _unrounded(kernel: Kernel) -> Kernel:
     tile = kernel.template.tile
-    return kernel._replace(template=kernel.template._replace(tile=tile.unrounded)) if tile else kernel
+    if tile is None or not tile.rounding:
+        return kernel
+    return kernel._replace(template=kernel.template._replace(tile=tile.unrounded))
 
 
 def context_of(ordinal: int) -> Context:

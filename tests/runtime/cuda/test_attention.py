@@ -8,6 +8,7 @@ from tapegraph.runtime.devices import Target
 from tests.conformance.case import Run
 from tests.conformance.guards import replay_poisoned
 from tests.emulated.machine import loaded_bytes
+from tests.emulated.state import Gpu
 from tests.runtime import attention
 from tests.runtime.attention import HIDING, LONG, formula, padding, plan_of, recorded
 from tests.support import relative_error
@@ -41,6 +42,14 @@ def test_the_gradient_finds_the_same_weights_for_huge_logits(cuda):
     with tg.Session(tape, cuda) as session:
         found, expected = session.run("main", {"dy": dy}), formula(*operands, dy, scale=1e7)
     assert max(relative_error(found[name], expected[name]) for name in ("y", "dv")) < 3e-6
+
+
+def test_the_oldest_gpu_runs_the_same_kernels(stand_in):
+    stand_in.gpus = [Gpu(capability=(7, 5))]
+    tape, operands, dy = recorded([(1, 1, 40, 8)] * 3)
+    with tg.Session(tape, "cuda") as session:
+        found = session.run("main", {"dy": dy})
+    assert max(relative_error(found[name], value) for name, value in formula(*operands, dy).items()) < 3e-6
 
 
 def test_dropout_drops_what_the_spelled_out_form_drops(cuda):

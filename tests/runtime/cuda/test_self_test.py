@@ -90,6 +90,7 @@ def test_a_pass_is_remembered_for_that_gpu_driver_and_version(new_gpu, monkeypat
         ("map", "add.rn.f32", "sub.rn.f32", r"map \(element-wise map\)"),
         ("map", "xor.b64", "or.b64", r"map \(random numbers\)"),
         ("reduce", "add.rn.f32", "sub.rn.f32", r"reduce \(reduction\)"),
+        ("rows", "add.rn.f32", "sub.rn.f32", r"rows \(row-wise map\)"),
         ("scatter", "add.rn.f32", "sub.rn.f32", r"reduce or scatter \(scatter\)"),
         ("product", "add.rn.f32", "sub.rn.f32", r"map or conv \(convolution\)"),
         ("joined", "div.rn.f32", "mul.rn.f32", r"map \(maps joined in an update\)"),
