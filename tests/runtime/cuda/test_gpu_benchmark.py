@@ -167,7 +167,7 @@ def test_the_first_job_fails_if_no_kernel_compiles(stand_in, monkeypatch):
     found = []
     with pytest.raises(AssertionError, match=r"2 of the trials failed.*no libnvvm"):
         found.extend(checks.self_test(tiny=True))
-    assert found[-1]["working"] == {}
+    assert [each["working"] for each in found if "working" in each] == [{}, {}]
 
 
 def test_without_a_gpu_it_says_so_and_stops(stand_in, tmp_path):
