@@ -42,6 +42,9 @@ def _merged(
     *across, length = reducing[0].shape
     if not takes(math.prod(across), length) or not all(map(_has_contiguous_rows, reducing)):
         return None
+    # A scalar, such as an index check's flag, would join any map that happens to have the batch's size.
+    if consumer.element_wise and math.prod(across) == 1 and not _share_a_row(first, second):
+        return None
     # Re-indexing keeps the consumer's rows only if the link runs along those of both in the same way.
     if len(reducing) == 2 and (second.shape[-1], read.strides[-1]) != (length, output.strides[-1]):
         return None
@@ -52,6 +55,10 @@ def _merged(
         moved = aligned(second, read, output, _row_last)
         merged = moved and substituted(first, moved)
     return pruned(None, merged, needed) if merged and _has_contiguous_rows(merged) else None
+
+
+def _share_a_row(first: Map, second: Map) -> bool:
+    return any(view.distinct > 1 and view.buffer in second.reads for view in first.views)
 
 
 def _as_map(node: Compute) -> Map | None:
