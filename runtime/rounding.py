@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from tapegraph.opcodes.dtypes import BFLOAT16, FLOAT32
-from tapegraph.opcodes.primitives.attention import AttentionPass
+from tapegraph.opcodes.primitives.attention import AttentionGradient, AttentionPass
 from tapegraph.opcodes.primitives.formula import storing
 from tapegraph.opcodes.primitives.nodes import Compute, Convolve, ConvPass, Node, Product
 from tapegraph.opcodes.primitives.view import Buffer, View, whole
@@ -52,7 +52,8 @@ def round_operands(graph: Graph, rounds: Callable[[Node], bool]) -> None:
 def _with_factors(node: Node, change: Callable[[View], View]) -> Node:
     if isinstance(node, AttentionPass):
         factors: dict[str, Any] = {name: change(getattr(node, name)) for name in node.factors}
-        return replace(node, **factors)
+        node = replace(node, **factors)
+        return replace(node, drift=None) if isinstance(node, AttentionGradient) else node
     assert isinstance(node, Compute)
     assert isinstance(node.core, Product)
     return Compute(replace(node.core, a=change(node.core.a), b=change(node.core.b)), node.map, node.commands)

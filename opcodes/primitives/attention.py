@@ -6,15 +6,19 @@ because a huge ``top``, as of a row that a finite mask hides, would swallow the 
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 from tapegraph.opcodes.dtypes import BOOL, INT32
 from tapegraph.opcodes.primitives.builder import Builder
 from tapegraph.opcodes.primitives.expr import Expr, equal, exp, where
 from tapegraph.opcodes.primitives.formula import Map
-from tapegraph.opcodes.primitives.nodes import Composite, Node, ReduceOp
+from tapegraph.opcodes.primitives.nodes import Composite, Node, ReduceOp, over_row
 from tapegraph.opcodes.primitives.view import View, iota_along
+
+_ROW_SUM = partial(over_row, ReduceOp.SUM)
 
 
 class Scoring(NamedTuple):
@@ -106,8 +110,9 @@ class AttentionGradient(AttentionPass):
     """Each gradient has all the leading axes, even those along which its operand is broadcast."""
 
     doutput: View
-    # For each query, the sum of ``output * doutput``.
-    drift: View
+    # For each query, the sum of ``output * doutput``. That equals the mean of the weights' gradient under the weights,
+    # which must be taken instead if the products round: where one key has all the weight, the two have to cancel.
+    drift: View | None
     dquery: View
     dkey: View
     dvalue: View
@@ -119,7 +124,8 @@ class AttentionGradient(AttentionPass):
 
     @property
     def inputs(self) -> list[View]:
-        return [self.query, self.key, self.value, *self.scoring.views, self.top, self.share, self.doutput, self.drift]
+        given = [self.query, self.key, self.value, *self.scoring.views, self.top, self.share, self.doutput]
+        return given if self.drift is None else [*given, self.drift]
 
     @property
     def outputs(self) -> list[View]:
@@ -129,17 +135,22 @@ class AttentionGradient(AttentionPass):
     def flops(self) -> int:
         return 2 * math.prod(self.scoring.shape) * (3 * self.query.shape[-1] + 2 * self.value.shape[-1])
 
-    def weights_and_slopes(self, products: Expr, dweights: Expr) -> tuple[Expr, Expr]:
+    def weights_and_slopes(
+        self, products: Expr, dweights: Expr, row_sum: Callable[[Expr], Expr] = _ROW_SUM
+    ) -> tuple[Expr, Expr]:
         """The weights after dropout and the logits' gradient, from ``query @ key.T`` and ``doutput @ value.T``."""
         weights, factor = exp(self.scoring.logits(products) - self.top) * self.share, self.scoring.dropout_factor()
         kept, dkept = (weights, dweights) if factor is None else (weights * factor, dweights * factor)
-        return kept.to(self.value.dtype), (weights * (dkept - self.drift)).to(self.key.dtype)
+        drift = row_sum(weights * dkept) if self.drift is None else self.drift
+        return kept.to(self.value.dtype), (weights * (dkept - drift)).to(self.key.dtype)
 
     def decompose(self) -> list[Node]:
         emit = Builder(self.commands)
         products = emit.matmul(self.query, self.key.transposed())
         dweights = emit.matmul(self.doutput, self.value.transposed())
-        weights, slopes = emit.compute_all(self.weights_and_slopes(products, dweights))
+        # A later pass may round these products.
+        results = replace(self, drift=None).weights_and_slopes(products, dweights, partial(emit.sum, axes=[-1]))
+        weights, slopes = emit.compute_all(results)
         if self.dlogits is not None:
             emit.store(self.dlogits, slopes)
         emit.store(self.dvalue, emit.matmul(weights.transposed(), self.doutput))

@@ -139,6 +139,30 @@ def test_a_network_errs_at_most_twice_as_much_as_under_autocast(torch, device, n
         assert 1e-4 < norm_error(found, exact) < 2 * norm_error(autocast, exact)
 
 
+@on_both
+def test_attention_to_one_key_passes_no_rounding_errors_as_gradients(torch, device):
+    """Each query is its own key, so its weight is nearly 1 and the terms of the logits' gradient nearly cancel."""
+    q, v, dy = np.random.default_rng(0).standard_normal((3, 2, 2, 64, 64), np.float32)
+    operands = {"q": 1.5 * q, "k": 1.5 * q, "v": v}
+
+    def theirs(dtype, rounds):
+        tensors = [torch.tensor(each, dtype=dtype, requires_grad=True) for each in operands.values()]
+        with torch.autocast("cpu", enabled=rounds):
+            y = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True)
+        return [each.numpy() for each in torch.autograd.grad(y, tensors, torch.tensor(dy, dtype=y.dtype))]
+
+    tape = tg.Tape()
+    tensors = [tape.parameter(name, value) for name, value in operands.items()]
+    with tape.record("main"):
+        tg.scaled_dot_product_attention(*tensors, is_causal=True).backward(tape.input("dy", dy.shape))
+        for name, tensor in zip(operands, tensors, strict=True):
+            tape.output(f"d{name}", tensor.grad)
+    with tg.Session(tape, device, precision="bfloat16") as session:
+        ours = session.run("main", {"dy": dy}).values()
+    for found, exact, autocast in zip(ours, theirs(torch.float64, False), theirs(torch.float32, True), strict=True):
+        assert norm_error(found, exact) < 2 * norm_error(autocast, exact)
+
+
 def test_a_tile_is_one_bfloat16_instruction_for_each_of_its_sums():
     """On any CPU, as the code is only assembled."""
     emit = Emitter("tile", True)
