@@ -6,9 +6,7 @@ because a huge ``top``, as of a row that a finite mask hides, would swallow the 
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from tapegraph.opcodes.dtypes import BOOL, INT32
@@ -16,9 +14,7 @@ from tapegraph.opcodes.primitives.builder import Builder
 from tapegraph.opcodes.primitives.expr import Expr, equal, exp, where
 from tapegraph.opcodes.primitives.formula import Map
 from tapegraph.opcodes.primitives.nodes import Composite, Node, ReduceOp, over_row
-from tapegraph.opcodes.primitives.view import View, iota_along
-
-_ROW_SUM = partial(over_row, ReduceOp.SUM)
+from tapegraph.opcodes.primitives.view import View, allocate, iota_along
 
 
 class Scoring(NamedTuple):
@@ -43,8 +39,8 @@ class Scoring(NamedTuple):
             logits = where(key <= query, logits, -math.inf)
         return logits
 
-    def dropout_factor(self) -> Expr | None:
-        return None if self.dropout is None else self.dropout.expressions()[0]
+    def dropped(self, weights: Expr) -> Expr:
+        return weights if self.dropout is None else weights * self.dropout.expressions()[0]
 
     @property
     def views(self) -> list[View]:
@@ -75,6 +71,13 @@ class AttentionPass(Composite):
     # The operands of its products. If they are bfloat16, the weights are rounded to that too.
     factors: ClassVar[tuple[str, ...]] = "query", "key", "value"
 
+    def _softmax(self, emit: Builder, top: View, share: View) -> Expr:
+        """The weights before dropout. It fills ``top`` and ``share``."""
+        logits = emit.compute(self.scoring.logits(emit.matmul(self.query, self.key.transposed())))
+        emit.store(top, finite_top(emit.reduce(ReduceOp.MAX, logits, [-1])))
+        emit.store(share, share_of(emit.sum(exp(logits - top), [-1])))
+        return exp(logits - top) * share
+
 
 @dataclass(frozen=True, eq=False)
 class Attention(AttentionPass):
@@ -96,11 +99,7 @@ class Attention(AttentionPass):
 
     def decompose(self) -> list[Node]:
         emit = Builder(self.commands)
-        logits = emit.compute(self.scoring.logits(emit.matmul(self.query, self.key.transposed())))
-        emit.store(self.top, finite_top(emit.reduce(ReduceOp.MAX, logits, [-1])))
-        weights, factor = exp(logits - self.top), self.scoring.dropout_factor()
-        emit.store(self.share, share_of(emit.sum(weights, [-1])))
-        kept = weights * self.share if factor is None else weights * self.share * factor
+        kept = self.scoring.dropped(self._softmax(emit, self.top, self.share))
         emit.store(self.output, emit.matmul(emit.compute(kept.to(self.value.dtype)), self.value))
         return emit.nodes
 
@@ -135,22 +134,20 @@ class AttentionGradient(AttentionPass):
     def flops(self) -> int:
         return 2 * math.prod(self.scoring.shape) * (3 * self.query.shape[-1] + 2 * self.value.shape[-1])
 
-    def weights_and_slopes(
-        self, products: Expr, dweights: Expr, row_sum: Callable[[Expr], Expr] = _ROW_SUM
-    ) -> tuple[Expr, Expr]:
+    def weights_and_slopes(self, products: Expr, dweights: Expr) -> tuple[Expr, Expr]:
         """The weights after dropout and the logits' gradient, from ``query @ key.T`` and ``doutput @ value.T``."""
-        weights, factor = exp(self.scoring.logits(products) - self.top) * self.share, self.scoring.dropout_factor()
-        kept, dkept = (weights, dweights) if factor is None else (weights * factor, dweights * factor)
-        drift = row_sum(weights * dkept) if self.drift is None else self.drift
-        return kept.to(self.value.dtype), (weights * (dkept - drift)).to(self.key.dtype)
+        weights, dweights = exp(self.scoring.logits(products) - self.top) * self.share, self.scoring.dropped(dweights)
+        drift = over_row(ReduceOp.SUM, weights * dweights) if self.drift is None else self.drift
+        return self.scoring.dropped(weights).to(self.value.dtype), (weights * (dweights - drift)).to(self.key.dtype)
 
     def decompose(self) -> list[Node]:
+        """It takes nothing from the forward pass, whose products may be rounded differently."""
         emit = Builder(self.commands)
-        products = emit.matmul(self.query, self.key.transposed())
-        dweights = emit.matmul(self.doutput, self.value.transposed())
-        # A later pass may round these products.
-        results = replace(self, drift=None).weights_and_slopes(products, dweights, partial(emit.sum, axes=[-1]))
-        weights, slopes = emit.compute_all(results)
+        softmax = emit.compute(self._softmax(emit, *(allocate(self.top.shape, self.top.dtype) for _ in range(2))))
+        dweights = emit.compute(self.scoring.dropped(emit.matmul(self.doutput, self.value.transposed())))
+        drift = emit.sum(softmax * dweights, [-1])
+        weights = emit.compute(self.scoring.dropped(softmax).to(self.value.dtype))
+        slopes = emit.compute((softmax * (dweights - drift)).to(self.key.dtype))
         if self.dlogits is not None:
             emit.store(self.dlogits, slopes)
         emit.store(self.dvalue, emit.matmul(weights.transposed(), self.doutput))

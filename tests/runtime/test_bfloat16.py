@@ -163,6 +163,26 @@ def test_attention_to_one_key_passes_no_rounding_errors_as_gradients(torch, devi
         assert norm_error(found, exact) < 2 * norm_error(autocast, exact)
 
 
+@pytest.mark.parametrize(("length", "width"), [(6, 64), (40, 8)])
+@pytest.mark.parametrize("device", ["reference", pytest.param("cpu", marks=needs_bfloat16), "cuda"], indirect=True)
+def test_the_gradient_of_a_trained_mask_has_weights_that_sum_to_one(device, length, width):
+    """At these sizes, a kernel runs the forward pass alone, and only one of the passes rounds the queries and keys."""
+    rng = np.random.default_rng(0)
+    q, v, dy = (rng.standard_normal((2, length, each), np.float32) for each in (64, width, width))
+    tape = tg.Tape()
+    operands = {"q": q, "k": q, "v": v, "mask": np.zeros((length, length), np.float32)}
+    tensors = [tape.parameter(name, value) for name, value in operands.items()]
+    with tape.record("main"):
+        tg.scaled_dot_product_attention(*tensors, scale=1).backward(tape.input("dy", dy.shape))
+        for name, tensor in zip(operands, tensors, strict=True):
+            tape.output(f"d{name}", tensor.grad)
+    with tg.Session(tape, device, precision="bfloat16") as session:
+        found = session.run("main", {"dy": dy})
+    # Each query has all its weight on its own key, so the output is the values.
+    assert norm_error(found.pop("dv"), dy) < 2**-8
+    assert max(np.abs(each).max() for each in found.values()) < 1e-4
+
+
 def test_a_tile_is_one_bfloat16_instruction_for_each_of_its_sums():
     """On any CPU, as the code is only assembled."""
     emit = Emitter("tile", True)

@@ -176,10 +176,10 @@ def add_attention(schedule: Schedule, node: Attention) -> None:
     (scores,), (weights,) = blocking.scores(1)
     products = blocking.product(node.query, node.key.transposed(), scores)
     mixture = blocking.product(weights, node.value, blocking.matrix(blocking.block, features))
-    logits, factor = node.scoring.logits(scores), node.scoring.dropout_factor()
+    logits = node.scoring.logits(scores)
     top = finite_top(over_row(ReduceOp.MAX, logits))
     grown = exp(logits - top)
-    kept, share = grown if factor is None else grown * factor, share_of(over_row(ReduceOp.SUM, grown))
+    kept, share = node.scoring.dropped(grown), share_of(over_row(ReduceOp.SUM, grown))
     rows = blocking.row_kernel((kept.to(weights.dtype), top, share), (weights, node.top, node.share))
     # Each row is divided by its total after the second product, where it is shorter.
     output = blocking.epilogue(node.output, node.share)

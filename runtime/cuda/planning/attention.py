@@ -41,8 +41,7 @@ def has_kernel(node: Composite, target: Target) -> bool:
 
 def attention_launches(node: Attention) -> list[Launch]:
     operands, copies = _in_vec4s((node.query, node.key, node.value), node.commands)
-    scoring, dropout = node.scoring, node.scoring.dropout_factor()
-    factor = Literal(1, FLOAT32) if dropout is None else dropout
+    scoring, factor = node.scoring, node.scoring.dropped(Literal(1, FLOAT32))
     scores = _of_cores(scoring.shape, lambda products, _: (scoring.logits(products), factor))
     saved = _of_cores(node.top.shape, lambda top, share: (finite_top(top), share), (node.top, node.share))
     results = _results(node.output), formula_arguments(saved, [walk_along(saved.views, range(node.top.rank))], None)
