@@ -1,6 +1,7 @@
-"""Whole models on the CPU. Usage: python -m benchmarks.cpu [--threads N] [WORD ... | --timm NAME ...]"""
+"""Whole models on the CPU. Usage: python -m benchmarks.cpu [--threads N] [--avx2] [WORD ... | --timm NAME ...]"""
 
 import argparse
+import os
 import sys
 import tempfile
 from functools import partial
@@ -35,6 +36,13 @@ WORKS = [
 ]
 # How far the libraries' results may lie apart.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
+# Each library's switch for AVX2. ONNX Runtime has none, and so stays out of such a race.
+AVX2 = {
+    "TAPEGRAPH_VECTOR_BITS": "256",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 def field(work, folder, threads):
@@ -76,13 +84,17 @@ def main():
     parser.add_argument("words", nargs="*", help="run only the rows that hold one of these")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--timm", nargs="+", metavar="NAME", help="time these models, in inference and training")
+    parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2")
     options = parser.parse_args()
+    os.environ.update(AVX2 if options.avx2 else {})
     rows, peak = [], 0
     for work in chosen_works(options):
         # A virtual machine's two cores may for a while be one real core, so the peak is the best of many moments.
         peak = max(peak, peak_flops(options.threads))
         with tempfile.TemporaryDirectory() as folder, track() as race:
             flops, steps = field(work, folder, options.threads)
+            if options.avx2:
+                steps.pop("ONNX Runtime", None)
             seconds = race(steps, tolerance=TOLERANCES[getattr(work, "precision", "float32")])
         print(work, *(f"{name} {each * 1e3:.4g} ms" for name, each in seconds.items()), sep="; ", file=sys.stderr)
         ours, peer = seconds.pop("tapegraph"), min(seconds, key=seconds.get)

@@ -17,7 +17,8 @@ STEPS = 10_000_000
 
 
 def peak_flops(threads):
-    tile = choose_tile(host_machine(), FLOAT32, 768, 768).tile
+    # A prefetch would run on through unmapped pages, and slow the tile.
+    tile = choose_tile(host_machine(), FLOAT32, 768, 768).tile._replace(prefetches=0)
     multiply = native_function(Routine("vector.tiles.multiply", (tile,)), 12, host_machine())
     depth = np.array([*Depth(0, 0, 1, 0), *Run(0, 0, 0, 0, STEPS)])
 
