@@ -42,6 +42,8 @@ AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
+    # What torch.compile has cached for wider vectors would give NaN.
+    "TORCHINDUCTOR_CACHE_DIR": os.path.abspath("build/torchinductor-avx2"),
 }
 
 
