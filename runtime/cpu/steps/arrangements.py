@@ -30,6 +30,8 @@ PACK_CYCLES, UNFOLD_CYCLES = 0.6, 4
 DOT_STEP, DOT_FINISH = 2, 12
 # A matrix of so many weights has one packed copy for all lengths and batches. A better tile would not repay a second.
 LARGE_WEIGHTS = 1 << 18
+# Such weights come from memory. As the left operand they are not prefetched, and the tiles take this much longer.
+STREAMED_LEFT = 1.15
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def arrangements(schedule: Schedule, gemm: Gemm, padded: bool, is_matrix: bool) 
         kept = axes_of((*tracked, *epilogue.views), epilogue.shape)
         kept = in_memory_order(kept, len(tracked) + len(epilogue.inputs))
         depth = in_memory_order(axes_of(tracked, left.shape, len(epilogue.shape)), LEFT) or [Axis.unit(len(tracked))]
+        streams_left = schedule.is_constant(left.buffer) and left.distinct >= LARGE_WEIGHTS
         for index, column in enumerate(kept):
             rows = [axis for axis in without(kept, index) if not axis.strides[RIGHT]]
             if padded:  # A tile's rows then mostly lie at one place in the image, and are inside or outside together.
@@ -76,7 +79,11 @@ def arrangements(schedule: Schedule, gemm: Gemm, padded: bool, is_matrix: bool) 
                 runs = coalesce([Axis(axis.size, (axis.strides[LEFT], *axis.strides[COORDINATES])) for axis in depth])
                 steps = _steps(choice, extent(depth), (runs if packs and runs else depth)[-1].size)
                 packing = elements * (UNFOLD_CYCLES if unfolds else PACK_CYCLES) if packs and not is_fixed else 0
-                each = choice.cycles * steps + TASK_CYCLES + extent(rows) * ROW_CYCLES
+                each = (
+                    choice.cycles * steps * (STREAMED_LEFT if streams_left else 1)
+                    + TASK_CYCLES
+                    + extent(rows) * ROW_CYCLES
+                )
                 cycles = extent(batch) * each + finishing + packing
                 yield Arrangement(left, right, batch, rows, column, depth, choice, packs, cycles)
 
