@@ -79,11 +79,8 @@ def arrangements(schedule: Schedule, gemm: Gemm, padded: bool, is_matrix: bool) 
                 runs = coalesce([Axis(axis.size, (axis.strides[LEFT], *axis.strides[COORDINATES])) for axis in depth])
                 steps = _steps(choice, extent(depth), (runs if packs and runs else depth)[-1].size)
                 packing = elements * (UNFOLD_CYCLES if unfolds else PACK_CYCLES) if packs and not is_fixed else 0
-                each = (
-                    choice.cycles * steps * (STREAMED_LEFT if streams_left else 1)
-                    + TASK_CYCLES
-                    + extent(rows) * ROW_CYCLES
-                )
+                slowdown = STREAMED_LEFT if streams_left else 1
+                each = choice.cycles * steps * slowdown + TASK_CYCLES + extent(rows) * ROW_CYCLES
                 cycles = extent(batch) * each + finishing + packing
                 yield Arrangement(left, right, batch, rows, column, depth, choice, packs, cycles)
 

@@ -58,8 +58,7 @@ MEMBER_COST = 0.3
 
 
 def add_product(schedule: Schedule, gemm: Gemm, is_matrix: bool = False) -> None:
-    is_padded, epilogue = bool(gemm.bounds), gemm.epilogue
-    bounds = gemm.bounds or (Bound.always(gemm.a.shape),) * 2
+    is_padded, epilogue, bounds = bool(gemm.bounds), gemm.epilogue, _bounds(gemm)
     choices = arrangements(schedule, replace(gemm, bounds=bounds), is_padded, is_matrix)
     best = min(choices, key=lambda each: each.cycles, default=None)
     if not is_padded and gemm.a.dtype != BFLOAT16_PAIR:
@@ -77,7 +76,7 @@ def add_grouped_product(schedule: Schedule, gemm: Gemm, members: Axis) -> None:
 
     ``gemm.b`` has the weights of each group's first member, and ``members`` leads to the others'.
     """
-    bounds = gemm.bounds or (Bound.always(gemm.a.shape),) * 2
+    bounds = _bounds(gemm)
     choices = arrangements(schedule, replace(gemm, bounds=bounds), bool(gemm.bounds), is_matrix=False)
     plan = next(each for each in choices if each.right is gemm.b and each.choice.tile.along is Lanes.BOTH_COLUMNS)
     choice = plan.choice._replace(tile=plan.choice.tile._replace(group=members.size))
@@ -85,6 +84,11 @@ def add_grouped_product(schedule: Schedule, gemm: Gemm, members: Axis) -> None:
         plan, choice=choice, packs=True, cycles=plan.cycles * max(1, members.size * MEMBER_COST), members=members
     )
     _add_tiled(schedule, plan, gemm.epilogue, bounds, bool(gemm.bounds))
+
+
+def _bounds(gemm: Gemm) -> tuple[Bound, ...]:
+    """The kernel always tracks two."""
+    return gemm.bounds or (Bound.always(gemm.a.shape),) * 2
 
 
 def _with_right(axes: Sequence[Axis], strides: Sequence[int]) -> list[Axis]:
